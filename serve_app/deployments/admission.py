@@ -42,11 +42,12 @@ class Job:
         self.request = generation.request  # what is left to run, as of when it last waited
         self.footprint: Footprint | None = None
         self.weights_id: str | None = None  # of the replica that began the answer
-        self.losses = 0
+        self.losses = 0  # replicas that died under it
         # While it is on a replica.
         self.link: Link | None = None
         self.request_id = 0
         self.was_read = False
+        self.receipt = 0  # so many reports show that the replica lived to receive it
 
 
 class Admission:

@@ -21,6 +21,7 @@ HEARTBEAT_S = 1.0
 # A peer whose machine has gone sends no reset. Beats are counted rather than seconds,
 # so that a stall of our own event loop is not blamed on the peer.
 MAX_SILENT_BEATS = 15
+_DOUBTFUL_BEATS = 3
 _LENGTH = struct.Struct("<Q")
 
 
@@ -43,6 +44,11 @@ class Channel(asyncio.Protocol):
         self._peer: Peer | None = None
         self._buffer = bytearray()
         self._silent_beats = 0
+
+    @property
+    def is_silent(self) -> bool:
+        """The peer may have gone, though it is too early to hang up."""
+        return self._silent_beats >= _DOUBTFUL_BEATS
 
     def send(self, message: ToIngress | ToReplica) -> None:
         if not self._transport.is_closing():

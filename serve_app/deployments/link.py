@@ -21,6 +21,8 @@ from serve_app.deployments.routing import ReplicaView
 from serve_app.executor.contract import Stats
 from serve_app.executor.events import PromptRead
 
+TRIAL_STEPS = 3  # the one that ends a suspect's prompt, and two more
+
 
 class Link(ReplicaView):
     def __init__(self, channel: Channel, hello: Hello, max_adapters: int) -> None:
@@ -30,8 +32,12 @@ class Link(ReplicaView):
         self.jobs: dict[int, Job] = {}
         self.report = Report(Stats(kv_blocks_total=hello.capabilities.kv_blocks), 0, Load())
         self.draining_since: float | None = None
+        self.suspect: Job | None = None  # on trial here
+        self._trial_steps_left = 0
         self._request_ids = itertools.count()
+        self._backlog = Load()
         self._probes: deque[asyncio.Event] = deque()
+        self._num_reports = 0
 
     def accepts(self, job: Job) -> bool:
         """A draining replica still owes a place to what was admitted before it said so."""
@@ -41,11 +47,21 @@ class Link(ReplicaView):
 
     def submit(self, job: Job, footprint: Footprint) -> None:
         job.link, job.request_id, job.was_read = self, next(self._request_ids), False
+        if job.losses:
+            self.probe(self._backlog)
+            job.receipt = self._num_reports + len(self._probes)
         self.channel.send(Submit(job.request_id, job.request, footprint))
         self.jobs[job.request_id] = job
         self.own.add(job.request)
         self.placed += 1
         self.remember(footprint)
+
+    def begin_trial(self, job: Job) -> None:
+        self.suspect, self._trial_steps_left = job, TRIAL_STEPS
+
+    def has_received(self, job: Job) -> bool:
+        """A node's replicas die together, and a job may flee from one to the next."""
+        return self._num_reports >= job.receipt
 
     def cancel(self, job: Job) -> None:
         self.channel.send(Cancel(job.request_id))
@@ -56,15 +72,19 @@ class Link(ReplicaView):
         del self.jobs[job.request_id]
         self.own.remove(job.request, job.was_read)
         job.link = None
+        if job is self.suspect:
+            self.suspect = None
 
     def probe(self, backlog: Load) -> asyncio.Event:
         """Set when `report` is newer than this call, or the replica has gone."""
+        self._backlog = backlog
         self.channel.send(Probe(backlog))
         self._probes.append(asyncio.Event())
         return self._probes[-1]
 
     def on_report(self, report: Report) -> None:
         self.report = report
+        self._num_reports += 1
         self._probes.popleft().set()
 
     def on_step(self, step: Step) -> None:
@@ -83,6 +103,10 @@ class Link(ReplicaView):
             job.admission.feed(job, event)
             if job.generation.done:
                 (self.cancel if job.generation.wants_cancel else self.release)(job)
+        if self.suspect and self.suspect.was_read and step.events:
+            self._trial_steps_left -= 1
+            if not self._trial_steps_left:
+                self.suspect = None
 
     def on_draining(self) -> None:
         self.draining_since = time.monotonic()

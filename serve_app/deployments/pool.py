@@ -16,7 +16,11 @@ from serve_app.text.generation import Generation
 
 logger = logging.getLogger(__name__)
 
-MAX_LOSSES = 3  # a request that has been on this many dying replicas may be what kills them
+# A request that replicas die under may be what kills them, or may only share its batch. So each
+# replica tries one such suspect at a time: resumed from its last token, a killer strikes again at
+# once, and is then alone to blame.
+SUSPECT_LOSSES = 2
+MAX_LOSSES = 5  # for a killer that outlasts its trials, as a beam search may
 
 
 class Pool:
@@ -91,13 +95,14 @@ class Pool:
     def remove(self, link: Link) -> None:
         """Resume its jobs on the other replicas, or on its replacement."""
         self.links.remove(link)
-        jobs = link.on_close()
+        suspect, jobs = link.suspect, link.on_close()
         if jobs:
             logger.warning("Replica %s has gone, with %d requests", link.hello.replica, len(jobs))
         for job in jobs:
-            job.losses += link.draining_since is None
-            if job.losses >= MAX_LOSSES:
-                message = f"The request was given up: {MAX_LOSSES} replicas died while running it"
+            died_under_it = link.draining_since is None and link.has_received(job)
+            job.losses += died_under_it
+            if died_under_it and (job is suspect or job.losses >= MAX_LOSSES):
+                message = f"The request was given up: {job.losses} replicas died while running it"
                 job.admission.fail(UnavailableError(message))
             else:
                 self._recorder.failed_over(self.config.name)
@@ -144,6 +149,9 @@ class Pool:
             admission.fail(UnavailableError(message))
             return True
         links = [link for link in links if link.draining_since is None] or links
+        links = [link for link in links if not link.channel.is_silent] or links
+        if is_suspect := job.losses >= SUSPECT_LOSSES:
+            links = [link for link in links if link.suspect is None]
         footprint = self._footprint(job)
         link = routing.choose(links, job.request, footprint)
         if link is None:
@@ -153,6 +161,8 @@ class Pool:
         if admission.waiting:
             self._queue[admission] = None
         link.submit(job, footprint)
+        if is_suspect:
+            link.begin_trial(job)
         return True
 
     def _footprint(self, job: Job) -> Footprint:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from serve_app import ModelConfig
+from serve_app.deployments.pool import MAX_LOSSES, SUSPECT_LOSSES
 from tests.checkpoints import save_tiny_model
 from tests.server import START_TIMEOUT_S, serving, wait_for
 from tests.serving.clients import ENDLESS, Stream, in_background, metric, texts, wait_until_begun
@@ -83,19 +84,21 @@ def test_32_streams_wait_for_the_replacement_of_their_only_replica(tiny_model):
 
 
 @pytest.mark.slow
-def test_a_request_is_given_up_after_three_deaths(proxy_port, tiny_model):
+def test_a_request_is_given_up_if_replicas_keep_dying_under_it(proxy_port, tiny_model):
     model = ModelConfig(model=tiny_model)
     with Application("doomed", proxy_port, model) as application:
         stream, killed = Stream(application, ENDLESS), set()
 
-        def next_victim():
-            return [r for r in application.replicas() if r["running"] and r["id"] not in killed]
+        def kill_whichever_runs_it():
+            for replica in application.replicas():
+                if replica["running"] and replica["id"] not in killed:
+                    os.kill(replica["pid"], signal.SIGKILL)
+                    killed.add(replica["id"])
+            return stream.future.done()
 
-        for _ in range(3):
-            (victim,) = wait_for(next_victim, START_TIMEOUT_S, period_s=0.05)
-            os.kill(victim["pid"], signal.SIGKILL)
-            killed.add(victim["id"])
-        with pytest.raises(AssertionError, match="3 replicas died"):
+        wait_for(kill_whichever_runs_it, START_TIMEOUT_S, period_s=0.05)
+        assert SUSPECT_LOSSES < len(killed) <= MAX_LOSSES
+        with pytest.raises(AssertionError, match=f"{len(killed)} replicas died"):
             stream.result()
         assert texts(application, ENDLESS | {"max_tokens": 4})
 

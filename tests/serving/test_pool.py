@@ -8,7 +8,8 @@ import pytest
 from serve_app import ModelConfig, OverloadedError, UnavailableError
 from serve_app.deployments import admission as admissions
 from serve_app.deployments import channel
-from serve_app.deployments.pool import MAX_LOSSES
+from serve_app.deployments.link import TRIAL_STEPS
+from serve_app.deployments.pool import MAX_LOSSES, SUSPECT_LOSSES
 from tests.serving.synthetic import Rig, counted, read, until
 
 
@@ -36,6 +37,11 @@ async def advance(executor, admission, steps):
     for _ in range(steps):
         executor.step()
     await until(lambda: len(answer.token_ids) == wanted)
+
+
+def cut_off(rig, executor):
+    (client,) = rig.hosts[executor]._clients.values()
+    client.channel.send = lambda message: None
 
 
 @on_a_rig(max_batch_size=1, max_queued=2)
@@ -100,15 +106,59 @@ async def test_a_request_resumes_from_the_tokens_already_sent(rig):
 
 @on_a_rig()
 async def test_a_request_that_kills_engines_cannot_take_them_all(rig):
-    replicas = [await rig.add_replica() for _ in range(MAX_LOSSES + 2)]
+    replicas = [await rig.add_replica() for _ in range(SUSPECT_LOSSES + 3)]
     poison = await rig.admit()
-    for _ in range(MAX_LOSSES):
+    for _ in range(SUSPECT_LOSSES + 1):
         await until(lambda: any(replica.open for replica in replicas))
         replicas.pop([bool(replica.open) for replica in replicas].index(True)).die()
     with pytest.raises(UnavailableError, match="3 replicas died"):
         await read(poison)
     assert len(rig.pool().links) == 2
     assert await read(await rig.admit(), *replicas) == counted(4)
+
+
+@on_a_rig()
+async def test_the_requests_batched_with_a_killer_outlive_it(rig):
+    replica = await rig.add_replica()
+    before, killer, after = [await rig.admit([token], max_tokens=900) for token in (7, 13, 8)]
+    for _ in range(SUSPECT_LOSSES + 1):
+        while not any(request.prompt == (13,) for request in replica.open.values()):
+            replica.step()
+            await asyncio.sleep(0.01)
+        replica.die()
+        await until(lambda: not rig.pool().links)
+        replica = await rig.add_replica()
+    with pytest.raises(UnavailableError, match="3 replicas died"):
+        await read(killer)
+    assert [await read(other, replica) for other in (before, after)] == [counted(900)] * 2
+
+
+@on_a_rig()
+async def test_a_killer_that_outlasts_its_trials_is_given_up_all_the_same(rig):
+    replica = await rig.add_replica()
+    killer = await rig.admit(max_tokens=99)
+    for _ in range(MAX_LOSSES):
+        await advance(replica, killer, TRIAL_STEPS)
+        replica.die()
+        await until(lambda: not rig.pool().links)
+        replica = await rig.add_replica()
+    with pytest.raises(UnavailableError, match=f"{MAX_LOSSES} replicas died"):
+        await read(killer)
+
+
+@on_a_rig()
+async def test_replicas_that_die_together_count_as_one_loss(rig):
+    node = [await rig.add_replica() for _ in range(8)]
+    admission = await rig.admit()
+    await advance(node[0], admission, 2)
+    for replica in node:
+        cut_off(rig, replica)
+    job = admission.unfinished[0]
+    while link := job.link:  # the ingress learns of each death only after it has fled there
+        link.channel.close()
+        await until(lambda link=link: job.link is not link)
+    assert not rig.pool().links
+    assert await read(admission, await rig.add_replica()) == counted(4)
 
 
 @on_a_rig()
@@ -144,9 +194,23 @@ def test_a_replica_that_falls_silent_loses_its_requests(tiny_model, monkeypatch)
         admission = await rig.admit()
         await advance(hung, admission, 2)
         healthy = await rig.add_replica()
-        (client,) = rig.hosts[hung]._clients.values()
-        client.channel.send = lambda message: None
+        cut_off(rig, hung)
         assert await read(admission, healthy) == counted(4)
+
+    scenario(tiny_model)
+
+
+def test_a_silent_replica_gets_no_request_while_another_answers(tiny_model, monkeypatch):
+    monkeypatch.setattr(channel, "HEARTBEAT_S", 0.1)
+    monkeypatch.setattr(channel, "MAX_SILENT_BEATS", 10_000)
+
+    @on_a_rig()
+    async def scenario(rig):
+        cut_off(rig, await rig.add_replica())
+        healthy = await rig.add_replica()
+        await until(lambda: [link.channel.is_silent for link in rig.pool().links] == [True, False])
+        await rig.admit(*[[7]] * 8)
+        await until(lambda: len(healthy.open) == 8)
 
     scenario(tiny_model)
 
