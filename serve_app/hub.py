@@ -21,10 +21,16 @@ _SAMPLES_PER_FILE = 64
 
 
 def resolve(config: ModelConfig) -> ModelConfig:
-    """Pin `revision` to one commit, so that replicas that start later load the same files."""
-    if _local_folder(config.model) or re.fullmatch("[0-9a-f]{40}", config.revision or ""):
-        return config
-    return config.model_copy(update={"revision": _commit(config.model, config.revision)})
+    """Pin each repository to one commit, so that replicas that start later load the same files."""
+    pins: dict[str, str] = {}
+    if not _local_folder(config.model) and not re.fullmatch("[0-9a-f]{40}", config.revision or ""):
+        pins["revision"] = _commit(config.model, config.revision)
+    for key in ("tokenizer", "draft_model"):
+        name = getattr(config, key)
+        if name and not _local_folder(name) and (key, name) != ("tokenizer", config.model):
+            snapshot = _folder(name, None, _SETTINGS_FILES)
+            pins[key] = f"{name.partition('@')[0]}@{snapshot.name}"
+    return config.model_copy(update=pins)
 
 
 def model_folder(config: ModelConfig, *, weights: bool) -> Path:
@@ -100,8 +106,11 @@ def _commit(name: str, revision: str | None) -> str:
 
 
 def _folder(name: str, revision: str | None, files: list[str]) -> Path:
+    """A repository with no `revision` setting of its own may be named as `id@revision`."""
     if folder := _local_folder(name):
         return folder
+    if "@" in name and revision is None:
+        name, _, revision = name.partition("@")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 

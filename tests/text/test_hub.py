@@ -107,6 +107,20 @@ def test_one_commit_is_pinned_and_only_what_is_needed_is_downloaded():
     assert files_in(hub.model_folder(config, weights=True)) == settings | {"model.safetensors"}
 
 
+@pytest.mark.parametrize("suffix", ["", "@main"])
+def test_a_tokenizer_and_a_draft_model_are_pinned_too(local_hub, suffix):
+    others = {"tokenizer": f"team/words{suffix}", "draft_model": f"team/small{suffix}"}
+    config = hub.resolve(ModelConfig(model="team/model", speculation="draft", **others))
+    assert config.tokenizer == f"team/words@{COMMIT}"
+    assert config.draft_model == f"team/small@{COMMIT}"
+    local_hub.requests.clear()
+    assert hub.resolve(config) == config
+    assert hub.tokenizer_folder(config).name == COMMIT
+    draft = hub.model_folder(ModelConfig(model=config.draft_model), weights=True)
+    assert "model.safetensors" in files_in(draft)
+    assert all(COMMIT in path for path in local_hub.requests)
+
+
 def test_a_cached_model_needs_no_hub(local_hub):
     config = ModelConfig(model="team/model")
     folder = hub.model_folder(hub.resolve(config), weights=True)
