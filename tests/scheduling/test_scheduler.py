@@ -211,6 +211,17 @@ def test_adapters_and_salts_keep_their_blocks_apart():
     assert [harness.cached_tokens(request) for request in requests] == [16] * 4 + [15] * 2
 
 
+def test_only_requests_with_no_adapter_pass_one_that_waits_for_an_adapter_slot():
+    harness = Harness()
+    first, second, third = ADAPTERS[:3]
+    adapters = [first, second, third, first, None]
+    ids = [harness.add(Request(PROMPT[:2], max_tokens=9, adapter=each)) for each in adapters]
+    harness.step()
+    assert [group.job.id for group in harness.scheduler.running] == [ids[0], ids[1], ids[4]]
+    harness.drain()
+    assert all(harness.outputs(request_id) for request_id in ids)
+
+
 def test_eviction_takes_the_least_recently_used_chain_from_its_leaf():
     pool = BlockPool(5, BLOCK)
     chains = []

@@ -21,13 +21,14 @@ class Residency:
         adapter = group.job.request.adapter
         return adapter is not None and not self._adapters[adapter.kind].holds(adapter)
 
+    def has_adapter_slot(self, group: Group) -> bool:
+        adapter = group.job.request.adapter
+        return adapter is None or self._adapters[adapter.kind].has_room_for(adapter)
+
     def admit(self, group: Group, plan: Plan) -> bool:
-        """Give the group all that its context needs, or nothing."""
+        """Give a group that `has_adapter_slot` all that its context needs, or nothing."""
         pool, job, lead = self.pool, group.job, group.lead
-        adapter = job.request.adapter
         if len(self.free_slots) < len(group.sequences):
-            return False
-        if adapter and not self._adapters[adapter.kind].has_room_for(adapter):
             return False
 
         # The last token always runs, for its logits; so do prompt tokens yet to be scored.

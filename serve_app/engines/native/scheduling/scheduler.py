@@ -11,7 +11,8 @@ from serve_app.engines.native.scheduling.residency import Residency
 from serve_app.engines.native.scheduling.sequences import Group, Job
 from serve_app.engines.native.scheduling.step import Step
 
-MAX_PASSED_OVER = 4  # groups whose adapters are being read; more would evict each other's
+LOOK_AHEAD = 256  # waiting groups, in each step
+MAX_BEING_READ = 4  # groups whose adapters are on their way; more would evict each other's
 
 
 class Scheduler:
@@ -94,9 +95,7 @@ class Scheduler:
 
     def _admit(self, step: Step, can_install: Callable[[Job], bool]) -> None:
         while self._waiting and step.num_tokens < self._max_step_tokens:
-            first = islice(self._waiting, MAX_PASSED_OVER)
-            ready = (g for g in first if not self.residency.lacks_adapter(g) or can_install(g.job))
-            group = next(ready, None)
+            group = self._next_in_line(can_install)
             if group is None or not self.residency.admit(group, step.plan):
                 return
             self._waiting_tokens -= self._waiting.pop(group)
@@ -107,6 +106,22 @@ class Scheduler:
                 cached = min(group.lead.num_computed, len(job.prompt))
                 job.cached_tokens = max(cached - job.num_virtual, 0)
             step.add_context(group, self._max_step_tokens)
+
+    def _next_in_line(self, can_install: Callable[[Job], bool]) -> Group | None:
+        """Only groups with no adapter pass one that waits for a slot: others would keep it busy."""
+        being_read, slots_are_full = 0, False
+        for group in islice(self._waiting, LOOK_AHEAD):
+            if group.job.request.adapter is None:
+                return group
+            if slots_are_full or being_read == MAX_BEING_READ:
+                continue
+            if self.residency.lacks_adapter(group) and not can_install(group.job):
+                being_read += 1
+            elif self.residency.has_adapter_slot(group):
+                return group
+            else:
+                slots_are_full = True
+        return None
 
     def _preempt_newest(self) -> None:
         """It will compute its context again, less whatever blocks are still cached by then."""
