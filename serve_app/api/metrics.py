@@ -1,7 +1,7 @@
 """Counts that each process keeps for itself, and that add up to the whole application's.
 
 An ingress counts requests in a `Recorder`; an engine's counts come from its `Stats`. Both give a
-`Snapshot`, and a `Ledger` sums the latest of each. Gauges are not here: `Status` has them.
+`Snapshot`, and a `Tally` sums the latest of each. Gauges are not here: `Status` has them.
 """
 
 import time
@@ -103,11 +103,11 @@ def engine_snapshot(model: str, stats: Stats) -> Snapshot:
     return {(name, model, ""): getattr(stats, name) for name in ENGINE_COUNTERS}
 
 
-class Ledger:
+class Tally:
     """The latest snapshot of every process that has reported, alive or not.
 
     Prometheus reads any fall in a counter as a restart from zero. So the counts of a replica that
-    has gone are kept, and an ingress merges the others' ledgers into its own before it answers.
+    has gone are kept, and an ingress merges the others' tallies into its own before it answers.
     """
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ class Ledger:
         known = self._latest.setdefault(process, {})
         known.update({key: max(amount, known.get(key, 0)) for key, amount in snapshot.items()})
 
-    def merge(self, other: "Ledger") -> None:
+    def merge(self, other: "Tally") -> None:
         for process, snapshot in other._latest.items():
             self.report(process, snapshot)
 

@@ -65,4 +65,4 @@ class Service(Protocol):
         """Whether every model whose minimum is above zero has a ready replica."""
 
     async def metrics(self) -> Snapshot:
-        """The totals of every ingress and engine replica that has run: see `Ledger`."""
+        """The totals of every ingress and engine replica that has run: see `Tally`."""

@@ -16,7 +16,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from serve_app.api.application import create_app
-from serve_app.api.metrics import Ledger
+from serve_app.api.metrics import Tally
 from serve_app.config import API_KEY_VARIABLE, AppConfig
 from serve_app.deployments.broadcast import broadcast
 from serve_app.deployments.discovery import Discovery
@@ -132,7 +132,7 @@ class Ingress:
             for name, pool in self._service.pools.items():
                 pool.fail_all(f"{name} is unavailable: it is being shut down")
             await self._listener.drain(_LAST_WORDS_S)
-        await self._exchange(self._service.ledger())
+        await self._exchange(self._service.tally())
         for task in self._discovering:
             task.cancel()
         self._service.stop()
@@ -162,18 +162,18 @@ class Ingress:
             self._service.recorder.ended(frontend.name, "invalid")
             raise
 
-    async def _share(self, ledger: Ledger) -> None:
+    async def _share(self, tally: Tally) -> None:
         """Learn the other ingresses' counts, then hand the sum back: whichever of them answers
         the next scrape, it then reports no less than this one did."""
-        for theirs in await self._exchange(ledger):
-            ledger.merge(theirs)
-        await self._exchange(ledger)
+        for theirs in await self._exchange(tally):
+            tally.merge(theirs)
+        await self._exchange(tally)
 
-    async def _exchange(self, ledger: Ledger) -> list[Ledger]:
-        answers = await broadcast(self._peers, "_merge_ledger", deepcopy(ledger))
-        return [answer for answer in answers if isinstance(answer, Ledger)]
+    async def _exchange(self, tally: Tally) -> list[Tally]:
+        answers = await broadcast(self._peers, "_merge_tally", deepcopy(tally))
+        return [answer for answer in answers if isinstance(answer, Tally)]
 
-    async def _merge_ledger(self, theirs: Ledger) -> Ledger:
-        ledger = self._service.ledger()
-        ledger.merge(theirs)
-        return deepcopy(ledger)  # Serve pickles it on another thread
+    async def _merge_tally(self, theirs: Tally) -> Tally:
+        tally = self._service.tally()
+        tally.merge(theirs)
+        return deepcopy(tally)  # Serve pickles it on another thread

@@ -60,4 +60,4 @@ class PlacedRanks:
         return cls([_own_seat(), *seats], bundles)
 
     def run(self, host: str, command: Sequence[str]) -> None:
-        self._bundles[self.hosts.index(host, 1) - 1].run.remote(list(command))
+        ray.get(self._bundles[self.hosts.index(host, 1) - 1].run.remote(list(command)))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
-from serve_app.api.metrics import Ledger, Recorder, Snapshot, engine_snapshot
+from serve_app.api.metrics import Recorder, Snapshot, Tally, engine_snapshot
 from serve_app.api.service import Target
 from serve_app.api.status import ModelStatus, ReplicaStatus, Status
 from serve_app.config import AppConfig
@@ -29,9 +29,9 @@ class IngressService:
         *,
         name: str,
         diagnose: Callable[[str], Awaitable[ModelStatus]],
-        share: Callable[[Ledger], Awaitable[None]],
+        share: Callable[[Tally], Awaitable[None]],
     ) -> None:
-        """`diagnose` says why a model has no replica; `share` levels a ledger with its peers'."""
+        """`diagnose` says why a model has no replica; `share` levels a tally with its peers'."""
         self.frontends = frontends
         self.recorder = Recorder()
         self.pools: Mapping[str, Pool] = {
@@ -43,7 +43,7 @@ class IngressService:
         self._name = name
         self._diagnose = diagnose
         self._share = share
-        self._ledger = Ledger()
+        self._tally = Tally()
 
     async def start(self, host: str) -> Endpoint:
         """Returns what a replica needs to connect."""
@@ -82,19 +82,19 @@ class IngressService:
 
     async def metrics(self) -> Snapshot:
         await self._refresh()
-        await self._share(self.ledger())
-        return self._ledger.total()
+        await self._share(self.tally())
+        return self._tally.total()
 
-    def ledger(self) -> Ledger:
+    def tally(self) -> Tally:
         """With this process's latest counts, and its replicas'."""
-        self._ledger.report(self._name, self.recorder.snapshot())
+        self._tally.report(self._name, self.recorder.snapshot())
         for link in self._links():
             self._book(link)
-        return self._ledger
+        return self._tally
 
     def _book(self, link: Link) -> None:
         snapshot = engine_snapshot(link.hello.model, link.report.stats)
-        self._ledger.report(link.hello.replica, snapshot)
+        self._tally.report(link.hello.replica, snapshot)
 
     def _links(self) -> list[Link]:
         return [link for pool in self.pools.values() for link in pool.links]

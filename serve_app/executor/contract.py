@@ -67,7 +67,7 @@ class RankLauncher(Protocol):
         """Each rank's GPU, as `CUDA_VISIBLE_DEVICES` names it on its node."""
 
     def run(self, host: str, command: Sequence[str]) -> None:
-        """Start a process on another node, without waiting. It must not outlive the replica."""
+        """Start a process on another node, or raise. It must not outlive the replica."""
 
 
 Progress = Callable[[str], None]  # told of each stage of start-up, in words for a person

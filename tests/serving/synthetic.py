@@ -111,9 +111,9 @@ class Rig:
         async def diagnose(name):
             return ModelStatus(name, "starting")
 
-        async def share(ledger):
+        async def share(tally):
             for service in self.services:
-                ledger.merge(service.ledger())
+                tally.merge(service.tally())
 
         for number in range(self.config.ingress_replicas):
             options = {"name": f"ingress-{number}", "diagnose": diagnose, "share": share}

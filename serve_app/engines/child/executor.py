@@ -7,7 +7,6 @@ from msgspec.msgpack import encode
 
 from serve_app.config import ModelConfig, StartupError
 from serve_app.engines.child.channel import Channel
-from serve_app.engines.child.ledger import Ledger
 from serve_app.engines.child.messages import (
     Cancel,
     Fault,
@@ -17,6 +16,7 @@ from serve_app.engines.child.messages import (
     Stage,
     Submit,
 )
+from serve_app.engines.child.open_requests import OpenRequests
 from serve_app.engines.child.processes import Processes
 from serve_app.engines.child.supervisor import Supervisor
 from serve_app.executor.capabilities import Capabilities
@@ -35,8 +35,8 @@ class ChildExecutor:
         vocabulary: Callable[[], Vocabulary],
         progress: Progress | None,
     ) -> None:
-        self._ledger = Ledger()
-        self._supervisor = Supervisor(processes, self._ledger)
+        self._requests = OpenRequests()
+        self._supervisor = Supervisor(processes, self._requests)
         self._supervisor.start()
         try:
             # The engine imports torch meanwhile.
@@ -69,25 +69,25 @@ class ChildExecutor:
 
     def submit(self, request: Request) -> int:
         encoded = Raw(encode(request))
-        return self._ledger.open(
+        return self._requests.open(
             len(request.prompt),
             lambda request_id: self._channel.queue(encode(Submit(request_id, encoded))),
         )
 
     def pull(self, timeout_s: float | None = None) -> list[Event]:
-        return self._ledger.pull(timeout_s)
+        return self._requests.pull(timeout_s)
 
     def cancel(self, request_id: int) -> None:
-        if self._ledger.is_open(request_id):
+        if self._requests.is_open(request_id):
             self._channel.queue(encode(Cancel(request_id)))
 
     def stats(self) -> Stats:
-        return self._ledger.stats(self._rank_pids)
+        return self._requests.stats(self._rank_pids)
 
     def health(self) -> None:
-        if self._ledger.fault is not None:
-            raise UnavailableError(self._ledger.fault)
+        if self._requests.fault is not None:
+            raise UnavailableError(self._requests.fault)
 
     def shutdown(self) -> None:
         self._supervisor.stop()
-        self._ledger.close()
+        self._requests.close()

@@ -8,7 +8,6 @@ import msgspec
 
 from serve_app.config import StartupError
 from serve_app.engines.child.channel import Channel, frame
-from serve_app.engines.child.ledger import Ledger
 from serve_app.engines.child.messages import (
     Fault,
     Launched,
@@ -18,6 +17,7 @@ from serve_app.engines.child.messages import (
     Stage,
     Step,
 )
+from serve_app.engines.child.open_requests import OpenRequests
 from serve_app.engines.child.processes import Processes
 from serve_app.engines.child.watchdog import Watchdog
 
@@ -30,11 +30,11 @@ class _Ended(Exception):
 
 
 class Supervisor(threading.Thread):
-    def __init__(self, processes: Processes, ledger: Ledger) -> None:
+    def __init__(self, processes: Processes, requests: OpenRequests) -> None:
         super().__init__(name="beamline-supervisor", daemon=True)
         # For the thread that waits for the start, in this order. A fault may come at any point.
         self.news: SimpleQueue[Channel | Launched | Stage | Ready | Fault] = SimpleQueue()
-        self._ledger = ledger
+        self._requests = requests
         self._processes = processes
         self._watchdog = Watchdog(processes.num_pulses, time.monotonic())
         self._channel: Channel | None = None
@@ -55,7 +55,7 @@ class Supervisor(threading.Thread):
             fault = str(error)
         except Exception as error:
             fault = f"the engine's processes could not be run: {error!r}"
-        self._ledger.fail_all(fault)
+        self._requests.fail_all(fault)
         self.news.put(Fault(fault))
         if self._channel:
             self._channel.close()
@@ -80,7 +80,7 @@ class Supervisor(threading.Thread):
             case Step():
                 if report.progressed:
                     self._watchdog.stepped()
-                self._ledger.record(report)
+                self._requests.record(report)
             case Pulse(ranks):
                 self._watchdog.heard(ranks)
             case Launched(device=device):
@@ -91,7 +91,7 @@ class Supervisor(threading.Thread):
             case Ready(stats=stats):
                 self._ready = True
                 self._watchdog.ready()
-                self._ledger.record(Step([], stats, last_request_id=0))
+                self._requests.record(Step([], stats, last_request_id=0))
                 self.news.put(report)
             case Fault(message):
                 raise _Ended(message)
@@ -99,7 +99,7 @@ class Supervisor(threading.Thread):
     def _check(self) -> None:
         if self._stopping:
             raise _Ended(_SHUT_DOWN)
-        if verdict := self._watchdog.verdict(time.monotonic(), self._ledger.has_requests):
+        if verdict := self._watchdog.verdict(time.monotonic(), self._requests.has_any):
             raise _Ended(verdict)
 
 

@@ -3,27 +3,17 @@
 import gc
 import os
 import signal
-import socket
 import sys
 import threading
 import time
-import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from serve_app.config import ModelConfig, StartupError
-from serve_app.engines.child.channel import Channel
-from serve_app.engines.child.messages import (
-    Fault,
-    Launched,
-    Load,
-    Pulse,
-    Ready,
-    Report,
-    Stage,
-)
+from serve_app.config import ModelConfig
+from serve_app.engines.child.messages import Fault, Launched, Load, Pulse, Ready, Report, Stage
 from serve_app.engines.child.tether import die_with_parent
+from serve_app.engines.child.uplink import PULSE_S, Uplink, exit_now, explain
 from serve_app.engines.native.ranks.mpiexec import own_rank
 from serve_app.engines.native.ranks.placement import Seat
 from serve_app.engines.native.ranks.step_loop import run_steps
@@ -32,44 +22,37 @@ if TYPE_CHECKING:
     from serve_app.engines.native.engine import Engine
     from serve_app.engines.native.ranks.peers import MpiPeers
 
-_PULSE_S = 0.5
 _LINGER_S = 5.0
 
 
 class Rank:
-    """Only rank 0 has a channel to the executor. It speaks for the others."""
+    """Only rank 0 has an uplink to the executor. It speaks for the others."""
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
-        self._channel: Channel | None = None
+        self._uplink: Uplink | None = None
         self._peers: MpiPeers | None = None
 
     def run(self) -> NoReturn:
         try:
             self._connect()
             engine = self._start_engine()
-            if self._channel:
+            if self._uplink:
                 self._report(Ready(engine.capabilities, engine.stats()))
                 engine.warm_up()  # while the news of our start travels
-                run_steps(engine, self._channel)
+                run_steps(engine, self._uplink)
                 engine.close()
             else:
                 engine.follow()
             if self._peers:
                 self._peers.close()
-        except (StartupError, EOFError) as error:
-            self._fail(str(error))
         except BaseException as error:
-            traceback.print_exc()
-            summary = str(error).partition("\n")[0]
-            self._fail(f"rank {self._seat.rank} failed with {type(error).__name__}: {summary}")
-        _exit(0)
+            self._fail(explain(error, f"rank {self._seat.rank}"))
+        exit_now(0)
 
     def _connect(self) -> None:
         if self._seat.rank == 0:
-            connection = socket.socket(socket.AF_UNIX)
-            connection.connect(self._seat.executor_address)
-            self._channel = Channel(connection)
+            self._uplink = Uplink(self._seat.executor_address)
         if self._seat.size > 1:
             from serve_app.engines.native.ranks.peers import MpiPeers
 
@@ -106,48 +89,38 @@ class Rank:
         return engine
 
     def _receive_load(self) -> Load:
-        if self._channel:
-            data = bytes(self._channel.receive(None)[0])
-            if self._peers:
-                self._peers.broadcast(data)
-        else:
+        if self._uplink is None:
             assert self._peers
-            data = self._peers.receive()
-        return msgspec.msgpack.decode(data, type=tuple[Load])[0]
+            return msgspec.msgpack.decode(self._peers.receive(), type=Load)
+        load = self._uplink.receive_load()
+        if self._peers:
+            self._peers.broadcast(msgspec.msgpack.encode(load))
+        return load
 
     def _report(self, report: Report) -> None:
-        if self._channel:
-            self._channel.send(msgspec.msgpack.encode(report))
+        if self._uplink:
+            self._uplink.report(report)
 
     def _pulse(self) -> None:
-        while not (self._channel and self._channel.broken):
-            if self._channel:
+        while not (self._uplink and self._uplink.is_broken):
+            if self._uplink:
                 pulses = self._peers.collect_pulses() if self._peers else []
                 for fault in filter(None, (fault for _, fault in pulses)):
                     self._report(Fault(fault))
                 self._report(Pulse([0, *(rank for rank, _ in pulses)]))
             elif self._peers:
                 self._peers.send_pulse()
-            time.sleep(_PULSE_S)
+            time.sleep(PULSE_S)
         time.sleep(_LINGER_S)  # the executor has gone; the main thread may yet end in good order
-        _exit(1)
+        exit_now(1)
 
     def _fail(self, message: str) -> NoReturn:
-        if self._channel:
-            self._report(Fault(message))
-            self._channel.flush()
-        else:
-            if self._peers:
-                self._peers.send_pulse(message)
-            time.sleep(_LINGER_S)  # mpiexec would end rank 0 before it has passed the message on
-        _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    """Tearing down the interpreter is slow, and NCCL can hang in it."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+        if self._uplink:
+            self._uplink.fail(message)
+        if self._peers:
+            self._peers.send_pulse(message)
+        time.sleep(_LINGER_S)  # mpiexec would end rank 0 before it has passed the message on
+        exit_now(1)
 
 
 def main() -> None:

@@ -5,31 +5,19 @@ import gc
 import logging
 import math
 import os
-import socket
 import sys
 import threading
 import time
-import traceback
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
 import psutil
 
 from serve_app import hub
-from serve_app.config import ModelConfig, StartupError
-from serve_app.engines.child.channel import Channel
-from serve_app.engines.child.messages import (
-    Command,
-    Device,
-    Fault,
-    Launched,
-    Load,
-    Pulse,
-    Ready,
-    Report,
-    Stage,
-)
+from serve_app.config import ModelConfig
+from serve_app.engines.child.messages import Device, Launched, Pulse, Ready, Stage
 from serve_app.engines.child.tether import die_with_parent
+from serve_app.engines.child.uplink import PULSE_S, Uplink, exit_now, explain
 from serve_app.engines.trtllm import reaper
 from serve_app.engines.trtllm.model import read_model
 from serve_app.executor.vocabulary import Vocabulary
@@ -38,7 +26,6 @@ if TYPE_CHECKING:
     from serve_app.engines.trtllm.engine import Engine
     from serve_app.engines.trtllm.job import Upstream
 
-_PULSE_S = 0.5
 _LOAD_S = 3600.0  # once the files are here; upstream's ranks have hung while connecting
 _RANK_PROGRAM = "mpi4py.futures.server"
 _DEVICE = Device("GPU", free_bytes=0)  # to ask would take a CUDA context, and so memory
@@ -46,9 +33,7 @@ _DEVICE = Device("GPU", free_bytes=0)  # to ask would take a CUDA context, and s
 
 class Worker:
     def __init__(self, address: str) -> None:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(address)
-        self._channel = Channel(connection)
+        self._uplink = Uplink(address)
         self._ranks: list[psutil.Process] = []
         self._deadline = math.inf
 
@@ -59,13 +44,9 @@ class Worker:
             # Not `asyncio.run`, which would wait for threads that a dead rank has left hanging.
             asyncio.new_event_loop().run_until_complete(self._serve(upstream))
             upstream.llm.shutdown()
-        except StartupError as error:
-            self._fail(str(error))
         except BaseException as error:
-            traceback.print_exc()
-            summary = str(error).strip().partition("\n")[0]
-            self._fail(f"TensorRT-LLM failed with {type(error).__name__}: {summary}")
-        os._exit(0)
+            self._uplink.fail(explain(error, "TensorRT-LLM"))
+        exit_now(0)
 
     def _start(self) -> "Upstream":
         from serve_app.engines.trtllm.adapters import Adapters
@@ -73,15 +54,15 @@ class Worker:
         from serve_app.engines.trtllm.sampling import Translator
         from serve_app.engines.trtllm.startup import open_llm
 
-        self._report(Launched((), _DEVICE))
-        (load,) = msgspec.msgpack.decode(self._channel.receive(None)[0], type=tuple[Load])
+        self._uplink.report(Launched((), _DEVICE))
+        load = self._uplink.receive_load()
         model = read_model(ModelConfig.model_validate_json(load.config_json))
         folder = hub.model_folder(model.config, weights=True)
-        self._report(Stage("Loading the model into TensorRT-LLM"))
+        self._uplink.report(Stage("Loading the model into TensorRT-LLM"))
         self._deadline = time.monotonic() + _LOAD_S
         llm = open_llm(model, folder)
         self._ranks = _find_ranks()
-        self._report(Launched(tuple(rank.pid for rank in self._ranks), _DEVICE))
+        self._uplink.report(Launched(tuple(rank.pid for rank in self._ranks), _DEVICE))
         end_id = _tokenizer_end_id(model.config, load.vocabulary)
         return Upstream(llm, model, Translator(model.vocab_size, end_id), Adapters(model))
 
@@ -89,8 +70,8 @@ class Worker:
         """Returns when the executor closes the channel."""
         from serve_app.engines.trtllm.engine import Engine
 
-        engine = Engine(upstream, self._report)
-        self._report(Ready(await engine.warm_up(), engine.stats()))
+        engine = Engine(upstream, self._uplink.report)
+        self._uplink.report(Ready(await engine.warm_up(), engine.stats()))
         self._deadline = math.inf
         gc.freeze()
         loop = asyncio.get_running_loop()
@@ -103,33 +84,21 @@ class Worker:
 
     def _relay_commands(self, loop: asyncio.AbstractEventLoop, engine: "Engine") -> None:
         """Upstream gives a request an asynchronous stream only if it is made on the loop."""
-        decode = msgspec.msgpack.Decoder(list[Command]).decode
-        while True:
-            try:
-                frames = self._channel.receive(None)
-            except EOFError:
-                return
-            for command in (command for frame in frames for command in decode(frame)):
-                loop.call_soon_threadsafe(engine.obey, command)
+        with suppress(EOFError):
+            while True:
+                for command in self._uplink.receive_commands(None):
+                    loop.call_soon_threadsafe(engine.obey, command)
 
     def _pulse(self) -> None:
         """Upstream does not notice a dead rank: its streams just wait."""
-        while not self._channel.broken:
-            self._report(Pulse([0]))
+        while not self._uplink.is_broken:
+            self._uplink.report(Pulse([0]))
             for rank in self._ranks:
                 if not _is_alive(rank):
-                    self._fail(f"one of TensorRT-LLM's ranks has ended (process {rank.pid})")
+                    self._uplink.fail(f"one of TensorRT-LLM's ranks has ended (process {rank.pid})")
             if time.monotonic() > self._deadline:
-                self._fail(f"TensorRT-LLM has not loaded the model within {_LOAD_S:g} s")
-            time.sleep(_PULSE_S)
-
-    def _report(self, report: Report) -> None:
-        self._channel.send(msgspec.msgpack.encode(report))
-
-    def _fail(self, message: str) -> NoReturn:
-        self._report(Fault(message))
-        self._channel.flush()
-        os._exit(1)
+                self._uplink.fail(f"TensorRT-LLM has not loaded the model within {_LOAD_S:g} s")
+            time.sleep(PULSE_S)
 
 
 def _find_ranks() -> list[psutil.Process]:

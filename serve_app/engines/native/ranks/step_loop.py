@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from serve_app.engines.child.channel import Channel
-from serve_app.engines.child.messages import Cancel, Command, Step
+from serve_app.engines.child.messages import Cancel, Step
+from serve_app.engines.child.uplink import Uplink
 from serve_app.executor.events import Event, Failed
 from serve_app.executor.request import Request
 
@@ -13,19 +13,17 @@ if TYPE_CHECKING:
     from serve_app.engines.native.engine import Engine
 
 
-def run_steps(engine: "Engine", channel: Channel) -> None:
+def run_steps(engine: "Engine", uplink: Uplink) -> None:
     """Returns when the executor closes the channel."""
-    decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
     decode_request = msgspec.msgpack.Decoder(Request).decode
-    encode = msgspec.msgpack.Encoder().encode
     last_request_id = 0
     while True:
         try:
-            frames = channel.receive(None if engine.idle else 0)
+            commands = uplink.receive_commands(None if engine.idle else 0)
         except EOFError:
             return
         events: list[Event] = []
-        for command in (command for frame in frames for command in decode_commands(frame)):
+        for command in commands:
             if isinstance(command, Cancel):
                 engine.cancel(command.request_id)
                 continue
@@ -37,4 +35,4 @@ def run_steps(engine: "Engine", channel: Channel) -> None:
             else:
                 engine.add(command.request_id, request)
         events += engine.step()
-        channel.send(encode(Step(events, engine.stats(), last_request_id)))
+        uplink.report(Step(events, engine.stats(), last_request_id))

@@ -13,7 +13,7 @@ from serve_app.executor.errors import UnavailableError
 from serve_app.executor.events import Event, Failed, Finished
 
 
-class Ledger:
+class OpenRequests:
     def __init__(self) -> None:
         self.fault: str | None = None
         self._lock = threading.Lock()
@@ -24,7 +24,7 @@ class Ledger:
         self._steps: SimpleQueue[list[Event] | None] = SimpleQueue()
 
     @property
-    def has_requests(self) -> bool:
+    def has_any(self) -> bool:
         return bool(self._open)
 
     def is_open(self, request_id: int) -> bool:

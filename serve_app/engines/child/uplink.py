@@ -1,0 +1,60 @@
+"""An engine's end of its channel to the executor."""
+
+import os
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from msgspec import msgpack
+
+from serve_app.config import StartupError
+from serve_app.engines.child.channel import Channel
+from serve_app.engines.child.messages import Command, Fault, Load, Report
+
+PULSE_S = 0.5
+
+
+class Uplink:
+    """One thread receives; any may report. Receiving raises `EOFError` once the executor closes."""
+
+    def __init__(self, address: str) -> None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+        self._channel = Channel(connection)
+        self._decode_commands = msgpack.Decoder(list[Command]).decode
+
+    @property
+    def is_broken(self) -> bool:
+        return self._channel.broken
+
+    def receive_load(self) -> Load:
+        return msgpack.decode(self._channel.receive(None)[0], type=tuple[Load])[0]
+
+    def receive_commands(self, timeout_s: float | None) -> list[Command]:
+        frames = self._channel.receive(timeout_s)
+        return [command for frame in frames for command in self._decode_commands(frame)]
+
+    def report(self, report: Report) -> None:
+        self._channel.send(msgpack.encode(report))
+
+    def fail(self, message: str) -> NoReturn:
+        self.report(Fault(message))
+        self._channel.flush()
+        exit_now(1)
+
+
+def explain(error: BaseException, subject: str) -> str:
+    """One line for the user. Only what no one foresaw has its traceback printed."""
+    if isinstance(error, StartupError | EOFError):
+        return str(error)
+    traceback.print_exception(error)
+    summary = str(error).strip().partition("\n")[0]
+    return f"{subject} failed with {type(error).__name__}: {summary}"
+
+
+def exit_now(status: int) -> NoReturn:
+    """Tearing down the interpreter is slow, and NCCL can hang in it."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
