@@ -86,3 +86,11 @@ def test_an_fp8_cache_saturates(device, version):
     getattr(rope_and_cache, version)(qkv, None, batch, cache)
     expected = qkv[:, 64:].float().clamp(-448, 448).view(-1, 2, 2, 16).transpose(0, 1)
     torch.testing.assert_close(written(cache, batch), expected, rtol=0, atol=2**-6)
+
+
+@pytest.mark.parametrize("version", ["twin", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_an_fp8_cache_keeps_nan(device, version):
+    qkv, _, batch, _ = make_step(device, torch.float16, 4, 2, 16, 0, False)
+    cache = make_cache(device, FP8, 2, 16)
+    getattr(rope_and_cache, version)(qkv.fill_(torch.nan), None, batch, cache)
+    assert written(cache, batch).isnan().all()

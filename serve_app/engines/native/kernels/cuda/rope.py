@@ -86,7 +86,8 @@ def _rope_and_cache(
 
     tl.store(q + (token * Q_HEADS + head) * HEAD_DIM + dim, y, real & is_q)
     if LIMIT is not None:
-        y = tl.clamp(y.to(tl.float32), -LIMIT, LIMIT)
+        # By default a NaN would become a limit, and a request that reused it would not fail.
+        y = tl.clamp(y.to(tl.float32), -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
     page = slot // BLOCK_TOKENS * KV_HEADS + (head - Q_HEADS) % KV_HEADS
     place = (page * BLOCK_TOKENS + slot % BLOCK_TOKENS) * HEAD_DIM + dim
     y = y.to(k_cache.dtype.element_ty)
