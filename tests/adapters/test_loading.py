@@ -139,20 +139,44 @@ def test_an_adapter_lost_while_it_waits_for_a_slot_fails_alone(own, monkeypatch,
     own.assert_answered(last, stepper.until_ended(2))
 
 
-@pytest.mark.parametrize("config", [lora(), tuned_prompt(3)], ids=["lora", "prompt"])
-def test_an_adapter_that_only_the_step_finds_lost_fails_alone(own, monkeypatch, config):
-    """As it would on a rank whose node has other files than rank 0's."""
+@pytest.fixture(params=[lora(), tuned_prompt(3)], ids=["lora", "prompt"])
+def add_and_lose(request, own, monkeypatch):
+    """Only the step finds the adapter lost, as on a rank whose node lacks rank 0's files."""
     monkeypatch.setattr(store, "HOST_CACHE_BYTES", 0)
-    own.save("lost", config)
+    own.save("lost", request.param)
+
+    def add_and_lose(engine, max_tokens):
+        monkeypatch.setattr(engine._intake, "can_install", lambda job: True)
+        engine.add(0, own.request("lost", PROMPT, max_tokens))
+        engine._runner.adapters.prefetch(own.adapter("mine")).result()  # which pushes it out
+        (own.folder / "lost").rename(own.folder / "away")
+
+    return add_and_lose
+
+
+def test_an_adapter_that_a_rank_lacks_fails_alone_until_it_is_back(own, add_and_lose):
     engine, other = own.start(max_adapters=1), own.request(None, PROMPT)
-    monkeypatch.setattr(engine._intake, "can_install", lambda job: True)
-    engine.add(0, own.request("lost", PROMPT))
+    add_and_lose(engine, max_tokens=6)
     engine.add(1, other)
-    engine._runner.adapters.prefetch(own.adapter("mine")).result()  # which pushes it out
-    shutil.rmtree(own.folder / "lost")
     stepper = Stepper(engine)
     assert isinstance(stepper.until_ended(0).end, Failed)
     own.assert_answered(other, stepper.until_ended(1))
+
+    (own.folder / "away").rename(own.folder / "lost")
+    again = own.request("lost", PROMPT)
+    own.assert_answered(again, run(engine, [again])[0])
+
+
+def test_kv_made_without_its_adapter_never_gives_an_answer(own, add_and_lose):
+    engine = own.start(max_adapters=1)
+    add_and_lose(engine, max_tokens=0)  # it chooses no token, so its blocks stay on offer
+    Stepper(engine).until_ended(0)
+
+    (own.folder / "away").rename(own.folder / "lost")
+    again = own.request("lost", PROMPT)
+    [reusing], [afresh] = run(engine, [again]), run(engine, [again])
+    assert (reusing.prompt.cached_tokens > 0, type(reusing.end)) == (True, Failed)
+    own.assert_answered(again, afresh)
 
 
 def test_files_as_other_tools_save_them(own):

@@ -141,9 +141,11 @@ class Runner:
     def _stage(self, admission: Admission) -> None:
         adapter, stage = admission.request.adapter, self.slots.tables.stage
         lora_slot, virtual_ids = admission.adapter_slot, []
-        if self.adapters and adapter and adapter.kind == "prompt_tuning":
-            lora_slot = 0
-            virtual_ids = list(self.adapters.virtual_token_ids(adapter, admission.adapter_slot))
+        if self.adapters and adapter:
+            self.adapters.mend(adapter, admission.adapter_slot)
+            if adapter.kind == "prompt_tuning":
+                lora_slot = 0
+                virtual_ids = list(self.adapters.virtual_token_ids(adapter, admission.adapter_slot))
         for slot, tokens in zip(admission.slots, admission.tokens, strict=True):
             stage("tokens", slot, virtual_ids + tokens[len(virtual_ids) :])
             stage("lengths", slot, len(tokens))

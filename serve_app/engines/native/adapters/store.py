@@ -34,6 +34,7 @@ class AdapterStore:
                 f"The GPU has no room for max_adapters {config.max_adapters} of "
                 f"max_lora_rank {config.max_lora_rank} beside the weights."
             ) from error
+        self._spoiled_slots: set[tuple[str, int]] = set()  # by kind and slot
         self._reader = ThreadPoolExecutor(1, "adapters")
         self._lock = Lock()  # of the next two, which are by content id
         self._reading: dict[int, Future[Packed]] = {}
@@ -59,17 +60,24 @@ class AdapterStore:
         """Queue the copy into a slot on the current stream. This waits only for a prefetch."""
         try:
             packed = self.prefetch(adapter).result()
+            self._spoiled_slots.discard((adapter.kind, slot))
         except InvalidRequestError as error:
             # The files have changed since the check on rank 0, or differ on this node. It is too
             # late to leave the step, but a request whose logits are NaN fails alone.
             logger.warning("%s", error)
             packed = self._spoiled(adapter)
+            self._spoiled_slots.add((adapter.kind, slot))
         values = packed.values.to(self._device, non_blocking=True)
         if adapter.kind == "prompt_tuning":
             ids = self.virtual_token_ids(adapter, slot)
             self._model.embedding.write_prompt(ids, values.view(len(ids), -1))
         else:
             self._write_lora(slot, values, packed.ranks)
+
+    def mend(self, adapter: Adapter, slot: int) -> None:
+        """Install over a spoiled slot, if a later prefetch has succeeded. This does not wait."""
+        if (adapter.kind, slot) in self._spoiled_slots and adapter.content_id in self._cache:
+            self.install(adapter, slot)
 
     def virtual_token_ids(self, adapter: Adapter, slot: int) -> range:
         start = self._model.spec.vocab_size + (slot - 1) * MAX_VIRTUAL_TOKENS
@@ -111,12 +119,14 @@ class AdapterStore:
         _scatter(flat_ranks, [stack.ranks[slot] for stack in self._stacks])
 
     def _spoiled(self, adapter: Adapter) -> Packed:
-        """A tuned prompt of NaN, or a LoRA of NaN with rank 1 on the last linear layer."""
+        """A tuned prompt of NaN, or a LoRA of NaN with rank 1 on every linear layer.
+
+        So the KV turns NaN too. Were it merely wrong, it would be reused once the slot is mended.
+        """
         size, ranks = adapter.num_virtual_tokens * self._model.architecture.hidden_size, []
         if adapter.kind == "lora":
-            ranks = [[0] * len(entry.parts) for entry in self._model.linears]
-            ranks[-1][0], last = 1, self._model.linears[-1].linear
-            size = last.in_features + last.out_features
+            ranks = [[1] * len(entry.parts) for entry in self._model.linears]
+            size = sum(stack.a[0, :, 0].numel() + stack.b[0, 0].numel() for stack in self._stacks)
         return Packed(torch.full((size,), torch.nan, dtype=self._model.spec.dtype), ranks)
 
 

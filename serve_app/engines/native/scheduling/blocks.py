@@ -85,6 +85,12 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
+    def withdraw(self, blocks: list[int]) -> None:
+        """Stop offering blocks that the caller holds."""
+        for block in blocks:
+            if key := self._key_of.pop(block, None):
+                del self._block_of[key]
+
     def match(self, keys: Iterable[Key]) -> list[int]:
         """The blocks of the longest cached prefix of a chain, not yet retained."""
         blocks = []

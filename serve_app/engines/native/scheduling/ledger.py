@@ -141,7 +141,7 @@ class Ledger:
             self.drafted_tokens += num_drafts
             self.accepted_tokens += len(ids) - 1
         if outcome and outcome not in REASONS:
-            self.end(Failed(job.id, "request", self._why_no_token(group) or NO_TOKEN))
+            self._fail_without_token(group)
             return
 
         event = Tokens(job.id, group.choice, ids, REASONS.get(outcome))
@@ -169,7 +169,7 @@ class Ledger:
         records = readout.records[0, first : first + len(group.sequences)]
         outcome = readout.columns[0][0][first]
         if outcome == Outcome.NO_TOKEN:
-            self.end(Failed(job.id, "request", NO_TOKEN))
+            self._fail_without_token(group)
             return
 
         def pick(parent: int, token: int, log_prob: float) -> Pick:
@@ -214,6 +214,12 @@ class Ledger:
         self._scheduler.remove(group)
         job.groups = [Group(job, job.request.choices[0], BeamTracker(job.request, forced=True))]
         self._scheduler.enqueue(job.groups[0], first=True)
+
+    def _fail_without_token(self, group: Group) -> None:
+        # A rank that could not read the adapter made the KV NaN, and may read it for the next job.
+        if group.job.request.adapter:
+            self._pool.withdraw(group.lead.blocks)
+        self.end(Failed(group.job.id, "request", self._why_no_token(group) or NO_TOKEN))
 
     def _finish(self, group: Group) -> None:
         self._scheduler.remove(group)
