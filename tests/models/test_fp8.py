@@ -6,6 +6,7 @@ import torch
 
 from serve_app.config import StartupError
 from tests.models.by_hand import load, logits
+from tests.models.engines import typical_error
 from tests.models.families import (
     edit_json,
     edit_tensors,
@@ -53,10 +54,6 @@ def projections(model):
     return [entry.linear.projection for entry in model.linears[:-1]]
 
 
-def relative_error(ours, theirs):
-    return (ours - theirs).abs().median() / theirs.std()
-
-
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2"])
 def test_quantizing_at_load(family, name):
     model, plain = load(family(name), quantization="fp8"), load(family(name))
@@ -65,7 +62,7 @@ def test_quantizing_at_load(family, name):
         values = ours.weight.float() * ours.scale[:, None]
         torch.testing.assert_close(values, theirs.weight, rtol=2**-4, atol=1e-5)
     assert model.head.linear.projection.weight.dtype == torch.float32
-    assert relative_error(logits(model, PROMPT), logits(plain, PROMPT)) < 0.2
+    assert typical_error(logits(model, PROMPT), logits(plain, PROMPT)) < 0.2
 
 
 @pytest.mark.parametrize("scheme", ["channel", "tensor", "modelopt", "autofp8"])
@@ -77,7 +74,7 @@ def test_published_checkpoints_keep_their_values(tmp_path, family, name, scheme)
         assert ours.weight.dtype == FP8
         assert torch.equal(ours.weight.float() * ours.scale[:, None], theirs.weight)
     expected = reference_logits(load_reference(plain), PROMPT)
-    assert relative_error(logits(model, PROMPT), expected) < 0.2
+    assert typical_error(logits(model, PROMPT), expected) < 0.2
 
 
 def test_a_matrix_left_unquantized_widens_those_that_it_is_fused_with(tmp_path, family):

@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from serve_app.engines.native.batch import Batch
 from serve_app.engines.native.geometry import Geometry, Shape
 from serve_app.engines.native.graphs import Graphs, Work
 from serve_app.engines.native.inputs import Inputs
+from serve_app.engines.native.kernels.fp8 import FP8
 from serve_app.engines.native.kv_cache import KVCache
 from serve_app.engines.native.models.model import Model
 from serve_app.engines.native.scheduling.plan import Rows
@@ -26,7 +26,7 @@ class Forward:
         self._graphs = graphs
         spec = model.spec
         self._device = slots.tokens.device
-        self._cache_dtype = torch.float8_e4m3fn if fp8_cache else spec.dtype
+        self._cache_dtype = FP8 if fp8_cache else spec.dtype
         self.bytes_per_block = KVCache.bytes_per_block(
             spec.num_layers, slots.block_tokens, spec.num_kv_heads, spec.head_dim, self._cache_dtype
         )

@@ -26,10 +26,8 @@ class Guides:
         for group in step.admitted:
             job, sequence = group.job, group.lead
             if job.request.grammar:
-                compiled, generated = (
-                    self._compiled[job].result(),
-                    sequence.tokens[len(job.prompt) :],
-                )
+                compiled = self._compiled[job].result()
+                generated = sequence.tokens[len(job.prompt) :]
                 self._grammars.admit(sequence.slot, job.request, compiled, generated)
         slots = step.plan.grammar_slots
         return self._grammars.masks(slots) if slots else None

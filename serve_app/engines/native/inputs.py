@@ -11,7 +11,7 @@ from serve_app.engines.native.geometry import Geometry, Shape
 from serve_app.engines.native.kernels.gather import gather_tokens
 from serve_app.engines.native.scheduling.plan import Rows
 from serve_app.engines.native.slots import Slots
-from serve_app.engines.native.tables import staged
+from serve_app.engines.native.tables import pinned
 
 Array = TypeVar("Array", Tensor, NDArray[np.int32])
 
@@ -61,7 +61,7 @@ class Inputs:
         loaded = _Loaded(rows, output_tokens, shape)
         if loaded != self._loaded:
             self._loaded = loaded
-            packed = staged(self._pack(*loaded), self._buffer.device)
+            packed = pinned(self._pack(*loaded), self._buffer.device)
             self._buffer[: len(packed)].copy_(packed, non_blocking=True)
 
     def gather(self, shape: Shape) -> Batch:

@@ -21,8 +21,6 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.num_blocks = num_blocks
-        self.block_tokens = block_tokens
         shape = (num_layers, 2, num_blocks, num_kv_heads, block_tokens, head_dim)
         self.data = torch.zeros(shape, dtype=dtype, device=device)
         self._layers = self.data.unbind()

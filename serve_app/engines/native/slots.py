@@ -21,7 +21,7 @@ class Slots:
         self.block_tokens = block_tokens
         lines = count + 1
         self.tables = tables = Tables(
-            ints={
+            {
                 "tokens": (lines, max_seq_len),
                 "lengths": (lines,),
                 "prompt_lengths": (lines,),
@@ -29,8 +29,7 @@ class Slots:
                 "lora_slots": (lines,),
                 "block_tables": (lines, -(-max_seq_len // block_tokens)),
             },
-            floats={},
-            device=device,
+            device,
         )
         # Virtual tokens (ids past the vocabulary), then the prompt, then the output.
         self.tokens = tables["tokens"]

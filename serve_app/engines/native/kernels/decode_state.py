@@ -82,13 +82,12 @@ class DecodeState:
         device = slots.tokens.device
         lines = slots.count + 1
         self.tables = Tables(
-            ints={
+            {
                 "settings": (lines, SETTINGS_WORDS),
                 "masks": (lines, -(-vocab_size // 32)),
                 "finished_count": (1,),
             },
-            floats={},
-            device=device,
+            device,
         )
         self.settings = self.tables["settings"]
         self.masks = self.tables["masks"]  # bit i % 32 of word i // 32 allows token i

@@ -9,7 +9,7 @@ from serve_app.engines.native.kernels.linear import Activation, Projection, line
 from serve_app.engines.native.kernels.lora import LoraStack
 from serve_app.engines.native.kernels.norm import Norm
 
-__all__ = ["Activation", "Linear", "LoraStack", "Norm"]
+__all__ = ["Activation", "Linear", "Norm"]
 
 
 class Linear:

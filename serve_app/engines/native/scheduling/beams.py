@@ -26,19 +26,19 @@ class Hypothesis(NamedTuple):
 class BeamTracker:
     """A search that resumes after a failover runs again from the prompt, and silently passes the
     tokens that were already sent: that repeats the first run's result. If rounding sends it
-    another way, it has `strayed`, and its replacement is `forced` to start after those tokens.
+    another way, it has `strayed`, and its replacement is `held` to those tokens.
     """
 
-    def __init__(self, request: Request, forced: bool = False) -> None:
+    def __init__(self, request: Request, held: bool = False) -> None:
         assert request.beams is not None
         self._request = request
         self._width = width = request.beams.width
         first = request.choices[0]
         self._already_sent = first.generated
-        start = [Pick(token) for token in first.generated] if forced else []
+        start = [Pick(token) for token in first.generated] if held else []
         self._num_settled = len(start)
         self.trails = [start] * width  # each member's output; never changed in place
-        self.scores = [first.cum_log_prob if forced else 0.0] + [-math.inf] * (width - 1)
+        self.scores = [first.cum_log_prob if held else 0.0] + [-math.inf] * (width - 1)
         self.ranks = list(range(width))
         self.pool: list[Hypothesis] = []  # best first
         self.started = False

@@ -212,7 +212,7 @@ class Ledger:
     def _restart_held(self, group: Group) -> None:
         job = group.job
         self._scheduler.remove(group)
-        job.groups = [Group(job, job.request.choices[0], BeamTracker(job.request, forced=True))]
+        job.groups = [Group(job, job.request.choices[0], BeamTracker(job.request, held=True))]
         self._scheduler.enqueue(job.groups[0], first=True)
 
     def _fail_without_token(self, group: Group) -> None:

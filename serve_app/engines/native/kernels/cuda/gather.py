@@ -1,3 +1,5 @@
+"""Looking up a step's tokens in their slots, and confirming drafts: one lane a token."""
+
 import torch
 import triton
 import triton.language as tl

@@ -1,3 +1,5 @@
+"""Drafts by lookup: one program a sequence, whose lanes are the places where a match may end."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
