@@ -121,6 +121,10 @@ def _is_fp8(folder: Path, settings: dict[str, Any]) -> bool:
     """ModelOpt keeps a file of its own, and other tools a section of config.json."""
     section = settings.get("quantization_config") or {}
     section |= hub.read_json(folder / "hf_quant_config.json").get("quantization") or {}
+    if section.get("quant_method") == "compressed-tensors":  # which names the type in each group
+        groups = (section.get("config_groups") or {}).values()
+        schemes = (group.get("weights") or {} for group in groups)
+        return any((s.get("type"), s.get("num_bits")) == ("float", 8) for s in schemes)
     return any("fp8" in str(section.get(key)).lower() for key in ("quant_algo", "quant_method"))
 
 
