@@ -124,6 +124,10 @@ def test_a_request_whose_logits_turn_nan_fails_alone(tmp_path, model, like_gpu):
         reference.assert_greedy(model, good, results[3].choices[0])
         bad = replace(bad, cache_salt="another")
 
+    only_scored = Request(bad.prompt, 0, returns=Returns(prompt_log_probs=True))
+    [result] = native.run(engine, [only_scored])
+    assert [type(event) for event in result.events] == [Failed]
+
 
 @pytest.mark.parametrize("speculation", ["ngram", "draft"])
 def test_speculation_changes_no_token(tiny_model, engine, like_gpu, speculation):

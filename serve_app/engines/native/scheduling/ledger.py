@@ -1,5 +1,6 @@
 """Keep account of open requests: turn each step's results into their events."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,6 +111,9 @@ class Ledger:
     def _record_context(self, group: Group) -> None:
         job, request = group.job, group.job.request
         if not job.prompt_read:
+            if any(map(math.isnan, job.prompt_log_probs)):
+                self._fail_without_token(group)
+                return
             job.prompt_read = True
             event = PromptRead(job.id, job.cached_tokens or 0)
             if request.returns.prompt_log_probs:
