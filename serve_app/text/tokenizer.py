@@ -9,6 +9,7 @@ import tokenizers
 from serve_app import hub
 from serve_app.config import ModelConfig, StartupError
 from serve_app.executor import values
+from serve_app.executor.errors import InvalidRequestError
 from serve_app.executor.limits import MAX_PROMPT_CHARS
 from serve_app.executor.vocabulary import Vocabulary
 from serve_app.text.defaults import load_end_ids
@@ -16,6 +17,8 @@ from serve_app.text.pieces import piece_reader
 
 _TOKEN_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SLICE_CHARS = 2**16
+_RARE_CHARS_PER_TOKEN = 8  # prose has about 4
 
 
 def load_vocabulary(config: ModelConfig) -> Vocabulary:
@@ -46,8 +49,23 @@ class Tokenizer:
         return self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0].ids
 
     def check_length(self, field: str, text: str, max_tokens: int) -> None:
-        """Refuse, before the work of encoding it, a text that cannot fit in `max_tokens`."""
+        """Refuse, before the work of encoding all of it, a text that cannot fit in `max_tokens`.
+
+        Megabytes encoded at once take a gigabyte, so a text that is unlikely to fit is first
+        counted in slices. Each cut may add tokens, hence the wide margin.
+        """
         _checked(field, text, min(max_tokens * self._longest_piece, MAX_PROMPT_CHARS))
+        if len(text) <= max(max_tokens * _RARE_CHARS_PER_TOKEN, _SLICE_CHARS):
+            return
+        num_tokens = 0
+        for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+            num_tokens += len(self.encode(text[end - _SLICE_CHARS : end], add_special_tokens=False))
+            if num_tokens > 2 * max_tokens:
+                raise InvalidRequestError(
+                    f"{field} has about {num_tokens} tokens in the first {end} of its "
+                    f"{len(text)} characters, and the limit is {max_tokens}",
+                    field,
+                )
 
     def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[tuple[int, int, int]]:
         """Each token's id, and the characters at which it starts and stops."""

@@ -110,9 +110,10 @@ def test_of_a_burst_the_excess_is_refused_and_the_rest_finish(guarded):
 
 
 RANGES = {f"p{i}": {"type": "integer", "minimum": i, "maximum": 7919 * i} for i in range(1500)}
+PARTS = [{"type": "text", "text": "é1"}] * 8
 HEAVY = {
-    "prompt": (COMPLETIONS, {"prompt": "so é1 " * 110_000}, 400),
-    "conversation": (CHAT, {"messages": [{"role": "user", "content": "é1 " * 12}] * 9000}, 400),
+    "prompts": (COMPLETIONS, {"prompt": ["so é1 " * 1000] * 200 + [""]}, 400),
+    "conversation": (CHAT, {"messages": [{"role": "user", "content": PARTS}] * 9000}, 400),
     "schema": (COMPLETIONS, SHORT | {"guided_json": {"properties": RANGES}}, 200),
 }
 

@@ -11,7 +11,7 @@ from serve_app.config import ModelConfig, StartupError
 from serve_app.executor.request import Sampling
 from serve_app.text.frontend import Frontend
 from tests import checkpoints
-from tests.text.driving import CAPABILITIES, play
+from tests.text.driving import CAPABILITIES, play, refused
 
 TEXTS = ["one, two,", "  lead\tand trail \n", "🦊 中文 é 12345", "a<|im_end|>b</s>c", "\0\x7f\xad"]
 
@@ -42,6 +42,20 @@ def test_added_tokens_read_as_transformers_decodes_them(folder):
     ids = frontend.tokenizer.encode(text)
     assert ids == theirs.encode(text) == [389, 390, 391, 392]
     assert play(frontend.prepare("a", None, CAPABILITIES), ids)[0].text == text
+
+
+def test_a_text_far_too_long_is_refused_from_its_start(smollm):
+    error = refused(load(smollm).tokenizer.check_length, "prompt", "1" * 10**6, 50_000)
+    assert str(error) == (
+        "prompt has about 131072 tokens in the first 131072 of its 1000000 characters, "
+        "and the limit is 50000"
+    )
+
+
+def test_a_text_of_long_tokens_may_fill_the_context(smollm):
+    tokenizer, text = load(smollm).tokenizer, " responsibilities" * 20_000
+    assert len(tokenizer.encode(text)) == 20_000
+    tokenizer.check_length("prompt", text, 20_000)
 
 
 def test_a_bad_word_is_banned_with_and_without_its_space(any_frontend):
