@@ -16,6 +16,7 @@ MAX_PROMPTS = 100_000  # in one call
 MAX_PROMPT_CHARS = 2**23
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 256
+MAX_ARGUMENTS_CHARS = 2**20  # of one earlier tool call, as JSON text
 MAX_GRAMMAR_CHARS = 2**18  # a schema as compact JSON, a regex, or all choices together
 MAX_GRAMMAR_S = 3  # of processor time, to compile one
 MAX_JSON_DEPTH = 64  # of schemas, messages, tools and template arguments

@@ -98,9 +98,9 @@ def token_ids(path: str, value: object, vocab_size: int, most: int) -> tuple[int
     return tuple(integer(f"{path}[{i}]", id, 0, vocab_size - 1) for i, id in enumerate(ids))
 
 
-def json_value(path: str, value: object) -> Any:
-    """A copy made of only what JSON has."""
-    return _copy_json(path, value, 0, count(1))
+def json_value(path: str, value: object, counter: Iterator[int] | None = None) -> Any:
+    """A copy made of only what JSON has. Calls that share a `counter` share the limit on values."""
+    return _copy_json(path, value, 0, counter or count(1))
 
 
 def _copy_json(path: str, value: object, depth: int, counter: Iterator[int]) -> Any:

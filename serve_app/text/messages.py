@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from itertools import chain, takewhile
+from collections.abc import Iterator
+from itertools import chain, count, takewhile
 from typing import Any
 
 from serve_app.executor import values
 from serve_app.executor.errors import InvalidRequestError
-from serve_app.executor.limits import MAX_MESSAGES
+from serve_app.executor.limits import MAX_ARGUMENTS_CHARS, MAX_MESSAGES
 
 Message = dict[str, Any]
 
@@ -16,12 +17,13 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 def read_messages(messages: object, *, keep_developer: bool) -> list[Message]:
     """Content becomes one string, and a tool call's arguments an object."""
+    counter = count(1)  # of values, with those inside arguments that come as text
     listed = values.json_value(
-        "messages", values.items("messages", messages, MAX_MESSAGES, "messages")
+        "messages", values.items("messages", messages, MAX_MESSAGES, "messages"), counter
     )
     if not listed:
         raise InvalidRequestError("messages is empty; it needs at least one message", "messages")
-    read = [_read_message(f"messages[{index}]", message) for index, message in enumerate(listed)]
+    read = [_read_message(f"messages[{i}]", message, counter) for i, message in enumerate(listed)]
     for message in read:
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
@@ -66,7 +68,7 @@ def with_ids_of_length(messages: list[Message], length: int) -> list[Message]:
     return list(map(fit_message, messages))
 
 
-def _read_message(path: str, given: object) -> Message:
+def _read_message(path: str, given: object, counter: Iterator[int]) -> Message:
     fields = values.mapping(path, given)
     message = {key: value for key, value in fields.items() if value is not None}
     role = message.get("role")
@@ -76,7 +78,9 @@ def _read_message(path: str, given: object) -> Message:
     message["content"] = _read_content(f"{path}.content", content)
     if calls := message.pop("tool_calls", None):
         listed = enumerate(values.items(f"{path}.tool_calls", calls, MAX_MESSAGES))
-        message["tool_calls"] = [_read_call(f"{path}.tool_calls[{i}]", call) for i, call in listed]
+        message["tool_calls"] = [
+            _read_call(f"{path}.tool_calls[{i}]", call, counter) for i, call in listed
+        ]
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     return message
@@ -100,15 +104,21 @@ def _read_part(path: str, part: object) -> str:
     return values.text(f"{path}.{kind}", fields.get(kind))
 
 
-def _read_call(path: str, given: object) -> dict[str, Any]:
+def _read_call(path: str, given: object, counter: Iterator[int]) -> dict[str, Any]:
     call = values.mapping(path, given)
     function = values.mapping(f"{path}.function", call.get("function"))
     name = values.text(f"{path}.function.name", function.get("name"), empty=False)
     arguments, path = function.get("arguments") or {}, f"{path}.function.arguments"
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise values.refusal(path, "a JSON object", arguments) from None
-    arguments = values.mapping(path, values.json_value(path, arguments))
+        arguments = values.json_value(path, _parse_arguments(path, arguments), counter)
+    arguments = values.mapping(path, arguments)
     return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
+
+
+def _parse_arguments(path: str, text: str) -> object:
+    """The parser holds the GIL, and the limits on a body do not see inside its strings."""
+    values.at_most(path, len(text), MAX_ARGUMENTS_CHARS, "characters")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise values.refusal(path, "a JSON object", text) from None

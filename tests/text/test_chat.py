@@ -40,6 +40,11 @@ def doubled(times):
     return [doubled(times - 1)] * 2 if times else 1
 
 
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}]
+
+
 def test_smollm_prompts_equal_transformers(smollm):
     ours, theirs = Frontend(ModelConfig(model=smollm)), AutoTokenizer.from_pretrained(smollm)
     begun = [*HELLO, {"role": "assistant", "content": "Well, I"}]
@@ -212,10 +217,9 @@ def test_a_template_that_raises_or_never_ends(with_template, monkeypatch, source
         ([{"role": "user", "content": [{"type": "image_url"}]}], "read only text, not 'image_url'"),
         ([{"role": "user", "content": [{"type": "text"}]}], "content[0].text must be a string"),
         ([{"role": "assistant", "tool_calls": [{}]}], "tool_calls[0].function must be an object"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-            "arguments must be a JSON object",
-        ),
+        (calling("{"), "arguments must be a JSON object"),
+        (calling("{" * (2**20 + 1)), "arguments has 1048577 characters, and the limit is 1048576"),
+        (calling(json.dumps({"a": [0] * 2**17})) * 2, "messages holds over 262144 values"),
         (HELLO * 10_001, "10001 messages, and the limit is 10000"),
         ([HELLO[0] | {"more": nested(64)}], "nested over 64 levels"),
         ([HELLO[0] | {"more": doubled(50)}], "holds over 262144 values"),
