@@ -3,7 +3,9 @@
 from typing import Any
 
 from serve_app.api.body import read_fields
+from serve_app.executor import values
 from serve_app.executor.errors import InvalidRequestError
+from serve_app.executor.limits import MAX_GRAMMAR_CHARS
 
 Format = dict[str, Any]
 
@@ -11,6 +13,7 @@ Format = dict[str, Any]
 def schema_format(schema: Any, field: str) -> Format:
     """vLLM and TGI both take a schema as an object, or as its text."""
     if isinstance(schema, str):
+        values.at_most(field, len(schema), MAX_GRAMMAR_CHARS, "characters")
         try:
             schema = read_fields(schema.encode())
         except InvalidRequestError:

@@ -64,7 +64,8 @@ def _any_of(choices: object) -> str:
     listed = values.items(path, choices, MAX_GRAMMAR_CHARS)
     if not listed:
         raise values.refusal(path, "a list of at least one string", choices)
-    texts = (values.text(f"{path}[{i}]", choice, empty=False) for i, choice in enumerate(listed))
+    texts = [values.text(f"{path}[{i}]", choice, empty=False) for i, choice in enumerate(listed)]
+    values.at_most(path, sum(map(len, texts)), MAX_GRAMMAR_CHARS, "characters")
     return "|".join("".join(map(_literal, text)) for text in texts)
 
 

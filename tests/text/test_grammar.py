@@ -41,6 +41,7 @@ REFUSALS = {
     "lone surrogate": {"type": "regex", "regex": "\ud800"},
     "at least one string": {"type": "choice", "choice": []},
     "choice[1] must be a string": {"type": "choice", "choice": ["a", 1]},
+    "choice has 262146 characters": {"type": "choice", "choice": ["-" * (2**17 + 1)] * 2},
     "unknown name": {"type": "lark", "lark": "start: missing"},
     "not 'yaml'": {"type": "yaml"},
     "must be an object": "json",
