@@ -49,13 +49,8 @@ class ServerTarget(HttpTarget):
 
 
 def _serve_command(config: ModelConfig, port: int, folder: Path) -> list[str]:
-    application = {
-        "name": "beamline",
-        "import_path": "serve_app.app:build",
-        "args": {"models": [config.model_dump(mode="json", exclude_defaults=True)]},
-    }
-    file = folder / "serve.yaml"
-    file.write_text(json.dumps({"applications": [application]}))
+    file = folder / "serve.json"
+    file.write_text(json.dumps({"models": [config.model_dump(mode="json", exclude_defaults=True)]}))
     options = ["--config", str(file), "--host", _HOST, "--port", str(port)]
     return [sys.executable, "-m", "serve_app", "serve", *options]
 
