@@ -23,6 +23,7 @@ from serve_app.engines.native.kernels.cuda.launch import (
     shared_memory,
     wait_for_inputs,
 )
+from serve_app.engines.native.kernels.fp8 import FP8
 
 PROGRAMS_PER_MULTIPROCESSOR = 2
 LARGE_STEP_TOKENS = 512  # beyond this, most tiles of keys need no mask
@@ -43,7 +44,10 @@ def paged_attention(
     group, dims = heads // kv_heads, triton.next_power_of_2(head_dim)
     is_float32 = q.dtype == torch.float32
     is_bulky = is_float32 or dims > 128  # so smaller tiles, to fit in shared memory
-    lanes = max(16 if is_float32 else 64, triton.next_power_of_2(group))
+    # Hopper multiplies 64 lanes from shared memory, where FP8 would have to return once widened.
+    is_fp8_decode = layer_cache.dtype == FP8 and not batch.has_chunks
+    is_narrow = is_float32 or (is_fp8_decode and batch.shared_prefixes is None)
+    lanes = max(16 if is_narrow else 64, triton.next_power_of_2(group))
     keys = min(32 if is_bulky else 64, block_tokens)
     is_cramped = is_float32 or (is_bulky and shared_memory(q.device) < BULKY_PIPELINE_BYTES)
     programs = multiprocessors(q.device) * PROGRAMS_PER_MULTIPROCESSOR
@@ -98,6 +102,8 @@ def _attend(
     places = ((first_token + token).to(tl.int64) * Q_HEADS + head)[:, None] * HEAD_DIM + dim
     present = real[:, None] & (dim < HEAD_DIM)
     queries = tl.load(q + places, present, 0.0)
+    if k_cache.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # FP8 widens to this in one instruction, to bf16 in three
     state = (
         tl.zeros((LANES, DIMS), tl.float32),
         tl.full((LANES,), LOWEST, tl.float32),
