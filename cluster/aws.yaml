@@ -18,6 +18,7 @@ docker:
   run_options:
     - --user=root  # the launcher copies its files into the container as root
     - --ulimit=nofile=65536:65536
+    - --env=NVIDIA_VISIBLE_DEVICES=all  # the launcher only picks NVIDIA's runtime
     - --env=RAY_AUTH_MODE=token  # for `ray exec`
 
 # On each node: from this machine.

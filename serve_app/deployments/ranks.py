@@ -10,6 +10,9 @@ import ray
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from serve_app.config import StartupError
+from serve_app.engines.child.watchdog import LAUNCH_S
+
 Seat = tuple[str, str | None]  # a node's address, and a GPU there
 
 
@@ -56,7 +59,11 @@ class PlacedRanks:
             for index, resources in enumerate(group.bundle_specs)
             if index > 0
         ]
-        seats = await asyncio.gather(*(bundle.seat.remote() for bundle in bundles))
+        asking = asyncio.gather(*(bundle.seat.remote() for bundle in bundles))
+        try:
+            seats = await asyncio.wait_for(asking, LAUNCH_S)
+        except asyncio.TimeoutError:
+            raise StartupError(f"The ranks' nodes did not answer within {LAUNCH_S:g} s") from None
         return cls([_own_seat(), *seats], bundles)
 
     def run(self, host: str, command: Sequence[str]) -> None:

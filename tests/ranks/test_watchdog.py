@@ -12,8 +12,8 @@ def running(on_gpu=True):
 
 
 def first_verdict(dog, *, pulses=(0, 1), has_requests=False, steps=False):
-    """(second, verdict) within an hour of one-second ticks, or None."""
-    for second in range(1, 3600):
+    """(second, verdict) within two hours of one-second ticks, or None."""
+    for second in range(1, 7200):
         dog.heard(pulses)
         if steps:
             dog.stepped()
@@ -40,11 +40,14 @@ def test_a_step_may_take_far_longer_on_a_cpu(on_gpu, limit):
     )
 
 
-def test_a_launch_has_a_deadline_and_a_download_has_none():
+def test_a_launch_has_a_deadline_and_so_has_each_stage_of_loading():
     assert first_verdict(Watchdog(2, now=0))[0] == watchdog.LAUNCH_S + 1
     loading = Watchdog(2, now=0)
     loading.launched(on_gpu=True)
-    assert first_verdict(loading) is None
+    assert first_verdict(loading, steps=True) is None
+    loading = Watchdog(2, now=0)
+    loading.launched(on_gpu=True)
+    assert first_verdict(loading) == (3601, "the engine's start-up has not advanced for 3600 s")
 
 
 def test_the_watchers_own_sleep_does_not_count():

@@ -87,6 +87,7 @@ class Supervisor(threading.Thread):
                 self._watchdog.launched(device.is_gpu)
                 self.news.put(report)
             case Stage():
+                self._watchdog.stepped()
                 self.news.put(report)
             case Ready(stats=stats):
                 self._ready = True

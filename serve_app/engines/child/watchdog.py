@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-LAUNCH_S = 300.0  # to import torch and connect the ranks; loading a model has no limit
+LAUNCH_S = 300.0  # to import torch and connect the ranks
+STAGE_S = 3600.0  # for each stage of loading; a download that is cut short resumes
 STARTING_SILENCE_S = 90.0  # loading CUDA's libraries holds the GIL, and so stops the pulse
 SILENCE_S = 8.0
 GPU_STEP_S = 45.0
@@ -24,6 +25,7 @@ class Watchdog:
         self._silence_limit_s = STARTING_SILENCE_S
         self._waited_s = 0.0
         self._step_limit_s: float | None = None  # known once the ranks have their devices
+        self._is_ready = False
 
     def heard(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
@@ -34,10 +36,12 @@ class Watchdog:
         self._waited_s = 0.0
 
     def ready(self) -> None:
+        self._is_ready, self._waited_s = True, 0.0
         self._silent_s = [0.0] * len(self._silent_s)
         self._silence_limit_s = SILENCE_S
 
     def stepped(self) -> None:
+        """Or, while it loads, has begun another stage."""
         self._waited_s = 0.0
 
     def verdict(self, now: float, has_requests: bool) -> str | None:
@@ -45,7 +49,7 @@ class Watchdog:
         elapsed_s = min(now - self._last_tick, _LONGEST_TICK_S)
         self._last_tick = now
         self._silent_s = [seconds + elapsed_s for seconds in self._silent_s]
-        if has_requests or self._step_limit_s is None:
+        if has_requests or not self._is_ready:
             self._waited_s += elapsed_s  # only a step resets it: clients may give up sooner
 
         if (longest := max(self._silent_s)) > self._silence_limit_s:
@@ -55,6 +59,9 @@ class Watchdog:
         if self._step_limit_s is None:
             if self._waited_s > LAUNCH_S:
                 return f"the engine's ranks did not start within {LAUNCH_S:g} s"
+        elif not self._is_ready:
+            if self._waited_s > STAGE_S:
+                return f"the engine's start-up has not advanced for {STAGE_S:g} s"
         elif self._waited_s > self._step_limit_s:
             return f"the engine has not finished a step for {self._step_limit_s:g} s"
         return None

@@ -1,5 +1,6 @@
 """The native engine as an `Executor`. The engine runs in child processes; this one has no torch."""
 
+import logging
 from collections.abc import Callable
 
 from serve_app.config import ModelConfig
@@ -7,6 +8,8 @@ from serve_app.engines.child.executor import ChildExecutor
 from serve_app.engines.native.ranks.processes import RankProcesses
 from serve_app.executor.contract import Progress, RankLauncher
 from serve_app.executor.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 
 class NativeExecutor(ChildExecutor):
@@ -19,3 +22,7 @@ class NativeExecutor(ChildExecutor):
         progress: Progress | None = None,
     ) -> None:
         super().__init__(RankProcesses(config, launcher), config, vocabulary, progress)
+        if config.gpus_per_rank and not self.device.is_gpu:
+            logger.warning(
+                "%s runs on the CPU: torch cannot use the GPU it was given.", config.name
+            )

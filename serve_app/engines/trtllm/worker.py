@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import math
 import os
 import sys
 import threading
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from serve_app.engines.trtllm.engine import Engine
     from serve_app.engines.trtllm.job import Upstream
 
-_LOAD_S = 3600.0  # once the files are here; upstream's ranks have hung while connecting
 _RANK_PROGRAM = "mpi4py.futures.server"
 _DEVICE = Device("GPU", free_bytes=0)  # to ask would take a CUDA context, and so memory
 
@@ -35,7 +33,6 @@ class Worker:
     def __init__(self, address: str) -> None:
         self._uplink = Uplink(address)
         self._ranks: list[psutil.Process] = []
-        self._deadline = math.inf
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._pulse, name="beamline-pulse", daemon=True).start()
@@ -59,7 +56,6 @@ class Worker:
         model = read_model(ModelConfig.model_validate_json(load.config_json))
         folder = hub.model_folder(model.config, weights=True)
         self._uplink.report(Stage("Loading the model into TensorRT-LLM"))
-        self._deadline = time.monotonic() + _LOAD_S
         llm = open_llm(model, folder)
         self._ranks = _find_ranks()
         self._uplink.report(Launched(tuple(rank.pid for rank in self._ranks), _DEVICE))
@@ -72,7 +68,6 @@ class Worker:
 
         engine = Engine(upstream, self._uplink.report)
         self._uplink.report(Ready(await engine.warm_up(), engine.stats()))
-        self._deadline = math.inf
         gc.freeze()
         loop = asyncio.get_running_loop()
         duties = [
@@ -96,8 +91,6 @@ class Worker:
             for rank in self._ranks:
                 if not _is_alive(rank):
                     self._uplink.fail(f"one of TensorRT-LLM's ranks has ended (process {rank.pid})")
-            if time.monotonic() > self._deadline:
-                self._uplink.fail(f"TensorRT-LLM has not loaded the model within {_LOAD_S:g} s")
             time.sleep(PULSE_S)
 
 
