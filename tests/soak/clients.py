@@ -95,10 +95,15 @@ class Clients:
     def judge_differences(self):
         """Left for the end, since it runs transformers."""
         for (order, index, text, how), count in self._differences.items():
-            if self._reference.is_near_tie(order, index, text):
+            is_same_text = text == self._reference.replies[order].choices[index].text
+            if not is_same_text and self._reference.is_near_tie(order, index, text):
                 self._report.server["choices changed by a near-tie"] += count
             else:
                 self._report.faults[f"{order}, choice {index}: {how}"] += count
+        excused = self._report.server["choices changed by a near-tie"]
+        self._report.require(
+            excused <= 2 + self._report.requests.total() / 50, "too many near-ties"
+        )
 
     async def _visit(self, session, order, manner, chance):
         try:

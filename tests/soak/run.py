@@ -113,6 +113,8 @@ class Soak:
         self._rest()
         self._report.server["seconds"] = time.monotonic() - began
         self._judge_counts()
+        if minutes >= 5 and self._kills:
+            self._report.require(self._report.server["ranks killed"], "no rank was killed")
 
     def _rest(self):
         self._server.wait_until_idle()
