@@ -137,7 +137,7 @@ def serving(
                 )
                 self._hosts.append(EngineHost(executor, hello))
 
-        async def connect(self, endpoint: Endpoint, config: ModelConfig) -> None:
+        async def connect(self, endpoint: Endpoint, language: str) -> None:
             await asyncio.gather(*(host.connect(endpoint) for host in self._hosts))
 
     config = AppConfig(models=[model], ingress_replicas=ingresses, port=proxy_port or free_port())

@@ -95,5 +95,6 @@ class Deployed:
             return False
         listener.bind(config.host, config.port).close()
         if client is None:
-            serve.start(http_options={"host": config.host, "port": config.port})
+            address = {"host": config.host, "port": config.port}
+            serve.start(proxy_location="HeadOnly", http_options=address)
         return client is not None

@@ -21,7 +21,6 @@ _HEAD_NODE = "node:__internal_head__"
 _STOP_S = 15  # beyond a drain, for a replica to end its processes
 _COMMON_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # the bounds are the ingress's own
-    "max_constructor_retry_count": 2,
     "health_check_period_s": 1,
     "graceful_shutdown_wait_loop_s": 0.05,
     "logging_config": {"enable_access_log": False},

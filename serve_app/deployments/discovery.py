@@ -31,12 +31,15 @@ def startup_fault(deployment: DeploymentStatusOverview) -> str | None:
 class Discovery:
     """For one model."""
 
-    def __init__(self, handle: DeploymentHandle, pool: Pool) -> None:
+    def __init__(
+        self, handle: DeploymentHandle, pool: Pool, endpoint: Endpoint, language: str
+    ) -> None:
         self._handle = handle
         self._pool = pool
+        self._invitation = endpoint, language
 
-    async def run(self, endpoint: Endpoint) -> None:
-        await asyncio.gather(self._invite_all(endpoint), self._attend_to_waiting(endpoint))
+    async def run(self) -> None:
+        await asyncio.gather(self._invite_all(), self._attend_to_waiting())
 
     async def diagnose(self) -> ModelStatus:
         """Why the model has no ready replica."""
@@ -50,37 +53,43 @@ class Discovery:
         if not application or not deployment or application.status == "DELETING":
             return ModelStatus(name, "failed", "it is being shut down")
         fault = startup_fault(deployment)
-        if fault and deployment.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+        has_given_up = "times in a row" in deployment.message  # until then, Serve tries again
+        if has_given_up and "STARTING" not in deployment.replica_states:
             return ModelStatus(name, "failed", fault)
+        if deployment.status == "HEALTHY" and False in await self._invite():
+            return ModelStatus(name, "failed", "it was redeployed with another tokenizer")
         is_coming = any(state != "STOPPING" for state in deployment.replica_states)
         is_wanted = self._pool.needs_replica.is_set() or self._pool.config.replica_range.min
         return ModelStatus(name, "starting" if is_coming or is_wanted else "idle", fault)
 
-    async def _invite_all(self, endpoint: Endpoint) -> None:
+    async def _invite(self) -> list[Any]:
+        return await broadcast(self._handle, "connect", *self._invitation)
+
+    async def _invite_all(self) -> None:
         """Serve tells no one of a new replica, so all are invited, again and again."""
         while True:
-            await broadcast(self._handle, "connect", endpoint, self._pool.config)
+            await self._invite()
             count = len(self._pool.ready)
             is_short = count < self._pool.config.replica_range.min or self._pool.backlog.requests
             shortest_s = _EAGER_PERIOD_S if is_short else 1.0
             await asyncio.sleep(max(shortest_s, count / _INVITATIONS_PER_S))
 
-    async def _attend_to_waiting(self, endpoint: Endpoint) -> None:
+    async def _attend_to_waiting(self) -> None:
         while True:
             await self._pool.needs_replica.wait()
-            calling = asyncio.create_task(self._keep_calling(endpoint))
+            calling = asyncio.create_task(self._keep_calling())
             try:
                 await self._wait_for_replica()
             finally:
                 calling.cancel()
 
-    async def _keep_calling(self, endpoint: Endpoint) -> None:
+    async def _keep_calling(self) -> None:
         """A call that waits in the handle is what makes Serve scale up from zero.
 
         One is not enough: the last replica may take it just as it stops.
         """
         while True:
-            call: Any = self._handle.connect.remote(endpoint, self._pool.config)
+            call: Any = self._handle.connect.remote(*self._invitation)
             try:
                 with suppress(*SERVE_FAULTS):
                     await call
@@ -98,4 +107,5 @@ class Discovery:
                 self._pool.fail_waiting(f"{name} is unavailable: {status.error}")
             elif time.monotonic() > deadline:
                 self._pool.fail_waiting(f"{name} has had no replica for {MAX_WAIT_FOR_REPLICA_S} s")
+                return  # whoever comes next waits as long again
             await asyncio.sleep(0.5)

@@ -22,6 +22,7 @@ from serve_app.deployments.broadcast import broadcast
 from serve_app.deployments.discovery import Discovery
 from serve_app.deployments.listener import Listener
 from serve_app.deployments.logs import log_to_stderr
+from serve_app.deployments.messages import language_of
 from serve_app.deployments.pool import Pool
 from serve_app.deployments.serve_port import guard_serve_port
 from serve_app.deployments.service import IngressService
@@ -64,10 +65,17 @@ class Ingress:
             diagnose=lambda name: discoveries[name].diagnose(),
             share=self._share,
         )
-        pools = self._service.pools
-        discoveries = {name: Discovery(engines[name], pool) for name, pool in pools.items()}
         endpoint = await self._service.start(ray.util.get_node_ip_address())
-        self._discovering = [asyncio.create_task(d.run(endpoint)) for d in discoveries.values()]
+        discoveries = {
+            each.name: Discovery(
+                engines[each.name],
+                self._service.pools[each.name],
+                endpoint,
+                language_of(each.name, each.vocabulary),
+            )
+            for each in self._service.frontends
+        }
+        self._discovering = [asyncio.create_task(each.run()) for each in discoveries.values()]
         app = create_app(self._service, config, front_echoes_request_id=not listens)
         _built_app.set(app)
         self._listener = Listener(app, config) if listens else None

@@ -5,6 +5,8 @@ import itertools
 import time
 from collections import deque
 
+from msgspec.structs import replace
+
 from serve_app.deployments.admission import Job
 from serve_app.deployments.channel import Channel
 from serve_app.deployments.messages import (
@@ -20,6 +22,7 @@ from serve_app.deployments.messages import (
 from serve_app.deployments.routing import ReplicaView
 from serve_app.executor.contract import Stats
 from serve_app.executor.events import PromptRead
+from serve_app.executor.request import Request
 
 TRIAL_STEPS = 3  # the one that ends a suspect's prompt, and two more
 
@@ -41,15 +44,20 @@ class Link(ReplicaView):
 
     def accepts(self, job: Job) -> bool:
         """A draining replica still owes a place to what was admitted before it said so."""
-        if job.weights_id not in (None, self.hello.weights_id):
+        if not self.has_weights_of(job) or not self._can_hold(job.request):
             return False
         return self.draining_since is None or job.admission.admitted_at < self.draining_since
+
+    def has_weights_of(self, job: Job) -> bool:
+        return job.weights_id in (None, self.hello.weights_id)
 
     def submit(self, job: Job, footprint: Footprint) -> None:
         job.link, job.request_id, job.was_read = self, next(self._request_ids), False
         if job.losses:
             self.probe(self._backlog)
             job.receipt = self._num_reports + len(self._probes)
+        if (room := self._room_for(job.request)) < job.request.max_tokens:
+            job.request = replace(job.request, max_tokens=room)
         self.channel.send(Submit(job.request_id, job.request, footprint))
         self.jobs[job.request_id] = job
         self.own.add(job.request)
@@ -119,3 +127,15 @@ class Link(ReplicaView):
         for job in jobs:
             self.release(job)
         return jobs
+
+    def _can_hold(self, request: Request) -> bool:
+        """It was validated for the replicas of its time, and a redeploy may bring smaller ones."""
+        if request.width > self.capabilities.max_batch_size:
+            return False
+        room = self._room_for(request)
+        return room >= request.max_tokens or all(room > len(c.generated) for c in request.choices)
+
+    def _room_for(self, request: Request) -> int:
+        virtual = request.adapter.num_virtual_tokens if request.adapter else 0
+        beam_width = request.beams.width if request.beams else 1
+        return self.capabilities.room_for(virtual + len(request.prompt), beam_width)

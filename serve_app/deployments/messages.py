@@ -1,11 +1,14 @@
 """What an ingress and an engine replica say to each other."""
 
-from msgspec import Struct
+import hashlib
+
+from msgspec import Struct, msgpack
 
 from serve_app.executor.capabilities import Capabilities
 from serve_app.executor.contract import Stats
 from serve_app.executor.events import Event
 from serve_app.executor.request import Request
+from serve_app.executor.vocabulary import Vocabulary
 
 
 class Endpoint(Struct, frozen=True):
@@ -17,6 +20,11 @@ class Endpoint(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"{self.host}:{self.port}"
+
+
+def language_of(model: str, vocabulary: Vocabulary) -> str:
+    """Equal for an ingress and a replica that read each other's tokens rightly."""
+    return hashlib.sha256(msgpack.encode((model, vocabulary), order="sorted")).hexdigest()
 
 
 class Load(Struct, array_like=True, gc=False):

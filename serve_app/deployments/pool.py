@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from serve_app.api.metrics import Recorder
 from serve_app.config import ModelConfig
 from serve_app.deployments import routing
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 # once, and is then alone to blame.
 SUSPECT_LOSSES = 2
 MAX_LOSSES = 5  # for a killer that outlasts its trials, as a beam search may
+_SIZES = ("max_seq_len", "max_batch_size", "max_beam_width", "kv_blocks")
 
 
 class Pool:
@@ -61,7 +64,7 @@ class Pool:
         if not ready:  # a batch of them will run as soon as there is a replica
             self._check_queue(self.backlog.requests - self.config.max_batch_size)
         elif self._queue or not any(
-            link.has_room(request) and request.width <= link.free_sequences for link in ready
+            link.has_room and request.width <= link.free_sequences for link in ready
         ):
             sent_ahead = sum(min(max(-link.free_sequences, 0), link.own.requests) for link in ready)
             self._check_queue(self.backlog.requests + sent_ahead)
@@ -86,15 +89,12 @@ class Pool:
 
     def add(self, link: Link) -> None:
         self.links.append(link)
-        smallest = min(self.ready, key=lambda ready: ready.capabilities.kv_blocks)
-        self._capabilities = smallest.capabilities
-        for sleeper in self._sleepers:
-            if not sleeper.done():
-                sleeper.set_result(self._capabilities)
+        self._update_capabilities()
 
     def remove(self, link: Link) -> None:
         """Resume its jobs on the other replicas, or on its replacement."""
         self.links.remove(link)
+        self._update_capabilities()
         suspect, jobs = link.suspect, link.on_close()
         if jobs:
             logger.warning("Replica %s has gone, with %d requests", link.hello.replica, len(jobs))
@@ -131,12 +131,25 @@ class Pool:
         while self._queue and self._place_next():
             pass
         for link in self.links:
-            if link.draining_since is not None and not link.jobs:
+            if link.draining_since is not None and not link.jobs and not self._is_owed(link):
                 link.channel.close()
         if (self._queue or self._sleepers) and not self.ready:
             self.needs_replica.set()
         else:
             self.needs_replica.clear()
+
+    def _is_owed(self, link: Link) -> bool:
+        """Whether a job waits for it alone, while other ingresses keep it full."""
+        return not self.ready and any(link.accepts(each.waiting[0]) for each in self._queue)
+
+    def _update_capabilities(self) -> None:
+        """Requests are validated against what every ready replica can do."""
+        if each := [link.capabilities for link in self.ready]:
+            least = {size: min(getattr(one, size) for one in each) for size in _SIZES}
+            self._capabilities = common = replace(each[-1], **least)
+            for sleeper in self._sleepers:
+                if not sleeper.done():
+                    sleeper.set_result(common)
 
     def _place_next(self) -> bool:
         admission = next(iter(self._queue))
@@ -145,8 +158,9 @@ class Pool:
         job = admission.waiting[0]
         links = [link for link in self.links if link.accepts(job)]
         if not links and self.ready:
-            message = "The replica was lost, and the others have different weights"
-            admission.fail(UnavailableError(message))
+            is_too_big = any(link.has_weights_of(job) for link in self.ready)
+            problem = "are too small for it" if is_too_big else "have different weights"
+            admission.fail(UnavailableError(f"The replica was lost, and the others {problem}"))
             return True
         links = [link for link in links if link.draining_since is None] or links
         links = [link for link in links if not link.channel.is_silent] or links

@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import os
-from functools import partial
+from functools import cache, partial
 
 import ray
 from ray import serve
@@ -15,15 +15,12 @@ from serve_app import engines, hub
 from serve_app.config import ModelConfig
 from serve_app.deployments.host import EngineHost
 from serve_app.deployments.logs import log_to_stderr
-from serve_app.deployments.messages import Endpoint, Hello
+from serve_app.deployments.messages import Endpoint, Hello, language_of
 from serve_app.deployments.ranks import PlacedRanks
 from serve_app.deployments.serve_port import guard_serve_port
 from serve_app.text.tokenizer import load_vocabulary
 
 logger = logging.getLogger(__name__)
-
-# An ingress that differs in one of these would misread this replica's tokens.
-_MEANING = {"model", "served_model_name", "revision", "tokenizer"}
 
 
 class Replica:
@@ -36,13 +33,15 @@ class Replica:
         _set_threads(config, threads)
         is_placed = config.tensor_parallel_size > 1 and engines.choose_engine(config) == "native"
         self._ranks = await PlacedRanks.find() if is_placed else None
+        vocabulary = cache(partial(load_vocabulary, config))
         executor = await asyncio.to_thread(
             engines.start_executor,
             config,
-            partial(load_vocabulary, config),
+            vocabulary,
             launcher=self._ranks,
             progress=lambda stage: logger.info("%s: %s", config.name, stage),
         )
+        self._language = language_of(config.name, vocabulary())
         node = ray.util.get_node_ip_address()
         weights_id = hub.weights_id(config)
         hello = Hello(self._id, config.name, weights_id, executor.capabilities, node, os.getpid())
@@ -50,10 +49,11 @@ class Replica:
         self._watching = asyncio.create_task(self._exit_with_engine())
         gc.freeze()  # or each full collection stalls every stream, to walk all that was imported
 
-    async def connect(self, endpoint: Endpoint, config: ModelConfig) -> None:
-        """During a redeploy, old and new replicas are invited by old and new ingresses."""
-        if config.model_dump(include=_MEANING) == self._config.model_dump(include=_MEANING):
+    async def connect(self, endpoint: Endpoint, language: str) -> bool:
+        """False for an ingress from the other side of a redeploy that changed the tokenizer."""
+        if language == self._language:
             await self._host.connect(endpoint)
+        return language == self._language
 
     async def __del__(self) -> None:
         """Serve sees no request of ours, so it comes here at once and the drain is ours."""

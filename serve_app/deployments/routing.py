@@ -84,13 +84,14 @@ class ReplicaView:
         used_tokens = self.kv_blocks_used * self.capabilities.kv_block_tokens
         return (used_tokens + self.unread_tokens) / self._kv_tokens
 
-    def has_room(self, request: Request) -> bool:
+    @property
+    def has_room(self) -> bool:
         """A few more than fit are sent, so that a freed slot is refilled without a round trip.
 
-        The rest stay in the ingress, where any replica can take them, a new one too.
+        The rest stay in the ingress, where any replica can take them, a new one too. A wide
+        request needs no more room than a narrow one, or other ingresses' would always pass it.
         """
-        ahead = self.capabilities.max_batch_size // 8
-        if self.sequences and request.width > self.free_sequences + ahead:
+        if self.free_sequences + self.capabilities.max_batch_size // 8 <= 0:
             return False
         return not self.unread_tokens or self.kv_usage < 1
 
@@ -118,7 +119,7 @@ View = TypeVar("View", bound=ReplicaView)
 
 def choose(replicas: Sequence[View], request: Request, footprint: Footprint) -> View | None:
     """The replica for a request, or None if none has room."""
-    roomy = [replica for replica in replicas if replica.has_room(request)]
+    roomy = [replica for replica in replicas if replica.has_room]
     roomy = [replica for replica in roomy if request.width <= replica.free_sequences] or roomy
     if len(roomy) < 2:
         return roomy[0] if roomy else None

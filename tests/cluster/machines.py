@@ -1,6 +1,7 @@
 """Machines on one switch, each with its own network, processes, name and files. None leads out."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -77,12 +78,11 @@ class Machine:
             f"link set lo up\naddress add {self.address}/24 dev eth0\nlink set eth0 up", self._enter
         )
 
-    def cache_model(self, name, checkpoint):
-        """Have the hub's cache answer for `name` with another checkpoint."""
-        commit = "0" * 40
+    def cache_model(self, name, checkpoint, commit="0" * 40):
+        """Have the hub's cache answer for `name` with another checkpoint, as its newest commit."""
         repository = self.folder / ".cache/huggingface/hub" / f"models--{name.replace('/', '--')}"
         shutil.copytree(checkpoint, repository / "snapshots" / commit)
-        (repository / "refs").mkdir()
+        (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs/main").write_text(commit)
 
     def run(self, script):
@@ -104,6 +104,10 @@ class Machine:
         listing = subprocess.check_output([*self._enter, "ps", "-ewwo", "pid=,args="], text=True)
         lines = (line.split(maxsplit=1) for line in listing.splitlines())
         return {int(pid): command for pid, command in lines}
+
+    def visible_gpus(self, pid):
+        variables = subprocess.check_output([*self._enter, "cat", f"/proc/{pid}/environ"])
+        return re.search(rb"\bCUDA_VISIBLE_DEVICES=([^\0]+)", variables)[1]
 
     def power_off(self):
         """The cable goes first, so that no peer is told of a closed connection."""

@@ -14,7 +14,16 @@ import yaml
 from tests.cluster.files import read_yaml
 from tests.cluster.machines import HOME, Machine, switch
 from tests.server import Endpoint, wait_for
-from tests.serving.clients import ENDLESS, Stream, Traffic, leave, metric, send, texts
+from tests.serving.clients import (
+    ENDLESS,
+    Stream,
+    Traffic,
+    assert_a_stalled_reader_leaves_the_engine,
+    leave,
+    metric,
+    send,
+    texts,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -45,6 +54,12 @@ class Cluster(Endpoint):
 
     def deploy(self, file):
         self.head.run(f"RAY_AUTH_MODE=token serve deploy {file}")
+
+    def deploy_changed(self, file, model_number, **settings):
+        changed = read_yaml(file)
+        changed["applications"][0]["args"]["models"][model_number].update(settings)
+        (self.head.folder / "changed.yaml").write_text(yaml.safe_dump(changed))
+        self.deploy(f"{HOME}/changed.yaml")
 
     def wait_for_replicas(self, count, other_than=()):
         def has_them():
@@ -130,17 +145,21 @@ def test_a_client_that_leaves_haproxy_frees_its_request(cluster, stream):
     assert sum(replica["served"] for replica in cluster.replicas()) == served
 
 
-def test_a_redeploy_under_load_loses_no_request(cluster, expected):
-    changed = read_yaml(FILE)
-    changed["applications"][0]["args"]["models"][0]["max_batch_size"] = 64
-    (cluster.head.folder / "changed.yaml").write_text(yaml.safe_dump(changed))
+def test_a_stalled_reader_behind_haproxy_leaves_the_engine(cluster):
+    assert_a_stalled_reader_leaves_the_engine(cluster)
+
+
+def test_a_redeploy_under_load_loses_no_request(cluster, expected, tiny_model):
+    revision = "1" * 40
+    for machine in cluster.machines:
+        machine.cache_model(MODEL, tiny_model, revision)
 
     def ingresses():
         return {pid for pid, line in cluster.head.processes().items() if ":ingress" in line}
 
     old_replicas, old_ingresses = [replica["id"] for replica in cluster.replicas()], ingresses()
     with load(cluster, expected):
-        cluster.deploy(f"{HOME}/changed.yaml")
+        cluster.deploy_changed(FILE, 0, revision=revision, max_batch_size=64)
         cluster.wait_for_replicas(3, other_than=old_replicas)
         wait_for(lambda: ingresses().isdisjoint(old_ingresses), PATIENCE_S, period_s=2)
     assert [len(cluster.ranks(machine)) for machine in cluster.machines] == [3, 3]
@@ -177,3 +196,21 @@ def test_a_new_node_takes_the_lost_replicas_and_drains_on_sigterm(cluster, expec
         # Serve does not move a replica that has only a rank there. It fails over, at the deadline.
         wait_for(lambda: pid not in spare.processes(), PATIENCE_S, period_s=2)
         cluster.wait_for_replicas(1)
+
+
+def test_two_models_share_a_gpu_and_changing_one_restarts_no_other(cluster, tiny_model, expected):
+    file = "configs/several-models.yaml"
+    for model in read_yaml(file)["applications"][0]["args"]["models"]:
+        cluster.head.cache_model(model["model"], tiny_model)
+    before = [replica["id"] for replica in cluster.replicas()]
+    cluster.deploy_changed(file, 0, max_seq_len=None)  # the tiny model's context is shorter
+    cluster.wait_for_replicas(2, other_than=before)
+    assert texts(cluster, SHORT | {"model": "code"}) == expected  # which wakes it
+
+    gpus = {r["model"]: cluster.head.visible_gpus(r["rank_pids"][0]) for r in cluster.replicas()}
+    assert gpus["fast"] == gpus["code"] != gpus["chat"]
+
+    ids = {replica["model"]: replica["id"] for replica in cluster.replicas()}
+    cluster.deploy_changed(file, 0, max_seq_len=512)
+    cluster.wait_for_replicas(3, other_than=[ids.pop("chat")])
+    assert set(ids.values()) < {replica["id"] for replica in cluster.replicas()}

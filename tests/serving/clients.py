@@ -101,6 +101,24 @@ def wait_until_begun(streams):
     wait_for(have_begun, START_TIMEOUT_S, period_s=0.01)
 
 
+def assert_a_stalled_reader_leaves_the_engine(endpoint):
+    """Its answer is tens of megabytes, which no socket's buffer holds."""
+    body = ENDLESS | {"n": 32, "temperature": 1, "logprobs": 20, "stream": True}
+    body |= {"stream_options": {"include_usage": True}}
+
+    def count(what):
+        return sum(replica[what] for replica in endpoint.replicas())
+
+    served = count("served")
+    with closing(send(endpoint, body)) as connection:
+        wait_for(lambda: count("running"))
+        endpoint.wait_until_idle(START_TIMEOUT_S)
+        assert count("served") == served
+        *_, usage, done = _accepted(connection).read().split(b"data: ")
+    assert json.loads(usage)["usage"]["completion_tokens"] == 32 * ENDLESS["max_tokens"]
+    assert done.strip() == b"[DONE]"
+
+
 def metric(endpoint, name, **labels):
     families = text_string_to_metric_families(endpoint.get("/metrics"))
     samples = (sample for family in families for sample in family.samples)

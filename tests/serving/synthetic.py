@@ -31,12 +31,12 @@ def counted(count):
 
 
 class CountingExecutor:
-    def __init__(self, max_batch_size, vocab_size):
+    def __init__(self, max_batch_size, vocab_size, max_seq_len=16384):
         self.capabilities = Capabilities(
             engine="native",
             features=ALL_FEATURES,
             vocab_size=vocab_size,
-            max_seq_len=16384,
+            max_seq_len=max_seq_len,
             max_batch_size=max_batch_size,
             max_beam_width=max_batch_size,
             kv_block_tokens=BLOCK_TOKENS,
@@ -130,9 +130,12 @@ class Rig:
     def pool(self, ingress=0):
         return self.services[ingress].pools[self.model.name]
 
-    async def add_replica(self, weights_id="first"):
+    async def add_replica(self, weights_id="first", max_batch_size=None, max_seq_len=16384):
         """Returns its executor, by which `hosts` has its host."""
-        executor = CountingExecutor(self.model.max_batch_size, len(self.frontend.vocabulary.pieces))
+        vocab_size = len(self.frontend.vocabulary.pieces)
+        executor = CountingExecutor(
+            max_batch_size or self.model.max_batch_size, vocab_size, max_seq_len
+        )
         name, capabilities = f"replica-{len(self.hosts)}", executor.capabilities
         hello = Hello(name, self.model.name, weights_id, capabilities, "127.0.0.1", os.getpid())
         self.hosts[executor] = host = EngineHost(executor, hello)
@@ -142,10 +145,10 @@ class Rig:
         await until(lambda: all(name in [k.hello.replica for k in pool.links] for pool in pools))
         return executor
 
-    async def admit(self, *prompts, max_tokens=4, ingress=0):
+    async def admit(self, *prompts, max_tokens=4, ingress=0, **params):
         service = self.services[ingress]
         target = await service.find(None)
-        params = SamplingParams(max_tokens=max_tokens)
+        params = SamplingParams(max_tokens=max_tokens, **params)
         batch = self.frontend.prepare_batch(list(prompts) or [[7]], params, target.capabilities)
         return await service.admit(target, batch)
 

@@ -10,8 +10,17 @@ import pytest
 from ray.serve.exceptions import RequestCancelledError
 
 from serve_app import SamplingParams
-from tests.server import wait_for
-from tests.serving.clients import ENDLESS, in_background, leave, metric, send
+from tests.server import serving, wait_for
+from tests.serving.clients import (
+    ENDLESS,
+    Stream,
+    assert_a_stalled_reader_leaves_the_engine,
+    in_background,
+    leave,
+    metric,
+    send,
+    texts,
+)
 
 LONG = SamplingParams(ignore_eos=True, max_tokens=1000)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -53,12 +62,20 @@ def test_generation_ends_when_the_socket_closes(server, stream):
 @pytest.mark.parametrize("front", ["server", "fleet"])
 def test_none_of_many_disconnects_is_lost(request, front):
     endpoint = request.getfixturevalue(front)
-    before = served(endpoint)
-    streams = random.Random(0)
+    short = ENDLESS | {"max_tokens": 24}
+    expected, before = texts(endpoint, short), served(endpoint)
+    bystander, streams = Stream(endpoint, short), random.Random(0)
     cancel_many(lambda: send(endpoint, ENDLESS | {"stream": streams.random() < 0.5}), leave)
     time.sleep(1)  # for the last of them to arrive
+    assert bystander.result() == expected
     endpoint.wait_until_idle()
-    assert served(endpoint) == before
+    assert served(endpoint) == before + 1
+
+
+@pytest.mark.slow
+def test_a_stalled_reader_leaves_the_engine_and_loses_nothing(tiny_model):
+    with serving(tiny_model) as server:
+        assert_a_stalled_reader_leaves_the_engine(server)
 
 
 def test_a_cancelled_call_frees_its_batch(fleet, handle):

@@ -35,9 +35,10 @@ def test_a_call_waits_in_serve_even_if_a_stopping_replica_took_the_first(replica
 
     async def main():
         pool = Pool(ModelConfig(replicas="0:1"), Recorder(), max_queued=1)
-        discovery = Discovery(SimpleNamespace(connect=SimpleNamespace(remote=remote)), pool)
+        handle = SimpleNamespace(connect=SimpleNamespace(remote=remote))
+        discovery = Discovery(handle, pool, None, "language")
         discovery.diagnose = diagnose
-        attending = asyncio.create_task(discovery._attend_to_waiting(None))
+        attending = asyncio.create_task(discovery._attend_to_waiting())
         request = asyncio.create_task(pool.capabilities())
         await until(lambda: calls)
         if replica_dies:

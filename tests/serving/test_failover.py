@@ -104,6 +104,20 @@ def test_a_request_is_given_up_if_replicas_keep_dying_under_it(proxy_port, tiny_
 
 
 @pytest.mark.slow
+def test_a_stream_outwaits_a_replacement_that_fails_once(proxy_port, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with Application("unlucky", proxy_port, ModelConfig(model=str(folder))) as application:
+        expected, (replica,) = texts(application, ENDLESS), application.replicas()
+        hidden = (folder / "model.safetensors").rename(tmp_path / "hidden")
+        stream = Stream(application, ENDLESS)
+        wait_until_begun([stream])
+        os.kill(replica["pid"], signal.SIGKILL)
+        wait_for(lambda: application.status()["models"][0]["error"], START_TIMEOUT_S)
+        hidden.rename(folder / "model.safetensors")
+        assert stream.result() == expected
+
+
+@pytest.mark.slow
 def test_a_stream_does_not_resume_on_other_weights(proxy_port, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     with Application("retrained", proxy_port, ModelConfig(model=str(folder))) as application:

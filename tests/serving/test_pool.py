@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from serve_app import ModelConfig, OverloadedError, UnavailableError
+from serve_app import InvalidRequestError, ModelConfig, OverloadedError, UnavailableError
 from serve_app.deployments import admission as admissions
 from serve_app.deployments import channel
 from serve_app.deployments.link import TRIAL_STEPS
@@ -185,6 +185,27 @@ async def test_a_request_passes_other_weights_by_for_its_own(rig):
     assert await read(admission, same) == counted(4)
 
 
+@on_a_rig(max_batch_size=16)
+async def test_a_smaller_replica_gets_only_what_it_can_hold(rig):
+    old = await rig.add_replica()
+    wide = await rig.admit(n=8, temperature=1)
+    long = await rig.admit([7] * 100)
+    unending = await rig.admit(max_tokens=100)
+    small = await rig.add_replica(max_batch_size=4, max_seq_len=32)
+    with pytest.raises(InvalidRequestError, match="max_batch_size is 4"):
+        await rig.admit(n=8, temperature=1)
+    old.die()
+    for admission in (wide, long):
+        with pytest.raises(UnavailableError, match="too small"):
+            await read(admission)
+    assert await read(unending, small) == counted(31)
+
+    await rig.add_replica()
+    small.die()
+    await until(lambda: len(rig.pool().links) == 1)
+    assert (await rig.pool().capabilities()).max_batch_size == 16
+
+
 def test_a_replica_that_falls_silent_loses_its_requests(tiny_model, monkeypatch):
     monkeypatch.setattr(channel, "HEARTBEAT_S", 0.02)
 
@@ -266,6 +287,29 @@ async def test_a_lost_ingress_frees_its_requests_and_no_others(rig):
     rig.services[0].stop()
     await until(lambda: len(replica.open) == 1)
     assert await read(kept, replica) == counted(4)
+
+
+@on_a_rig(ingresses=2, max_batch_size=1)
+async def test_a_drain_waits_for_what_is_queued_behind_another_ingress(rig):
+    replica = await rig.add_replica()
+    running = await rig.admit(ingress=1)
+    await until(lambda: replica.open)
+    await rig.services[0].status()
+    queued = await rig.admit(ingress=0)
+    draining = asyncio.create_task(rig.hosts[replica].drain(600))
+    await until(lambda: not rig.pool(0).ready)
+    assert [await read(each, replica) for each in (running, queued)] == [counted(4)] * 2
+    await until(draining.done)
+
+
+@on_a_rig(ingresses=2, max_batch_size=8)
+async def test_a_wide_request_is_not_starved_by_another_ingress(rig):
+    replica = await rig.add_replica()
+    await rig.admit(*[[7]] * 7, ingress=1)
+    await until(lambda: len(replica.open) == 7)
+    await rig.services[0].status()
+    await rig.admit(n=8, temperature=1, ingress=0)
+    await until(lambda: any(request.width == 8 for request in replica.open.values()))
 
 
 @on_a_rig(ingresses=2, replicas=4)

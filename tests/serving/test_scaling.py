@@ -1,6 +1,8 @@
 """Replicas come and go, and no client notices."""
 
+import asyncio
 import os
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -9,6 +11,9 @@ import pytest
 from ray import serve
 
 from serve_app import ModelConfig
+from serve_app.api.metrics import Recorder
+from serve_app.deployments.discovery import Discovery
+from serve_app.deployments.pool import Pool
 from tests.checkpoints import save_tiny_model
 from tests.server import wait_for
 from tests.serving.clients import (
@@ -57,6 +62,15 @@ def test_changing_one_model_restarts_no_other_and_cuts_no_stream(fleet):
         fleet.deploy(fleet.tiny, changed, added)
     assert [model["name"] for model in fleet.status()["models"]] == ["tiny", "elastic", "added"]
     assert replica_ids(fleet, "tiny") == engines
+
+
+def test_an_ingress_that_no_replica_understands_does_not_wait_for_one(fleet):
+    async def diagnose():
+        engines = serve.get_deployment_handle("engine-tiny", fleet.name)
+        discovery = Discovery(engines, Pool(fleet.tiny, Recorder(), 1), None, "another language")
+        return await discovery.diagnose()
+
+    assert "another tokenizer" in wait_for(lambda: asyncio.run(diagnose()).error)
 
 
 def slow_down(pids, condition):
@@ -115,3 +129,17 @@ def test_new_engines_take_over_under_load(proxy_port, tiny_model):
         with Traffic(application, body, texts(application, body), clients=4):
             application.deploy(model.model_copy(update={"max_batch_size": 16}))
         assert not replica_ids(application) & engines
+
+
+@pytest.mark.slow
+def test_old_engines_serve_on_if_new_weights_cannot_load(proxy_port, tiny_model, tmp_path):
+    model = ModelConfig(model=tiny_model, served_model_name="tiny", replicas=2)
+    broken = shutil.copytree(tiny_model, tmp_path / "broken")
+    os.truncate(broken / "model.safetensors", 5000)
+    with Application("botched", proxy_port, model) as application:
+        engines = replica_ids(application)
+        with Traffic(application, SHORT, texts(application, SHORT), clients=2, pause_s=0.5):
+            with pytest.raises(RuntimeError, match=r"model\.safetensors"):
+                application.deploy(model.model_copy(update={"model": str(broken)}))
+            assert len(replica_ids(application) & engines) == 1
+            application.deploy(model)
