@@ -34,7 +34,7 @@ def find_fault(source: str) -> str:
     if trial.returncode == -signal.SIGXCPU:
         return f"it takes over {MAX_GRAMMAR_S} s to compile"
     if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return "it is nested too deeply, counting what its references stand for"
+        return "it is nested too deeply, counting its references and its optional properties"
     if trial.returncode:
         raise UnavailableError(f"The grammar's check ended with status {trial.returncode}")
     return trial.stdout.decode()

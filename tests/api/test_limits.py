@@ -1,14 +1,11 @@
 """Bodies that are malformed, too large or slow to prepare."""
 
 import json
-import time
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import pytest
 
 from serve_app.api.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_KEYS, MAX_NESTING, MAX_VALUES
-from tests.api.wire import CHAT, COMPLETIONS, FOX, data_lines, refusal, whole
+from tests.api.wire import COMPLETIONS, refusal, whole
 from tests.serving.clients import send
 
 SHORT = {"prompt": "one, two", "max_tokens": 2, "temperature": 0}
@@ -107,30 +104,3 @@ def test_of_a_burst_the_excess_is_refused_and_the_rest_finish(guarded):
     assert len(accepted) >= 2
     assert all(answer["usage"]["completion_tokens"] == 4 * 90 for answer in accepted)
     guarded.wait_until_idle()
-
-
-RANGES = {f"p{i}": {"type": "integer", "minimum": i, "maximum": 7919 * i} for i in range(1500)}
-PARTS = [{"type": "text", "text": "é1"}] * 8
-HEAVY = {
-    "prompts": (COMPLETIONS, {"prompt": ["so é1 " * 1000] * 200 + [""]}, 400),
-    "conversation": (CHAT, {"messages": [{"role": "user", "content": PARTS}] * 9000}, 400),
-    "schema": (COMPLETIONS, SHORT | {"guided_json": {"properties": RANGES}}, 200),
-}
-
-
-@pytest.mark.parametrize("kind", HEAVY)
-def test_a_stream_goes_on_while_a_heavy_request_is_prepared(server, http, kind):
-    """A stream that was held up would be silent for nearly all of the request's time."""
-    path, body, status = HEAVY[kind]
-    foxes = FOX | {"max_tokens": 8000, "logprobs": 0, "stream": True}
-    with http.stream("POST", COMPLETIONS, json=foxes) as stream, ThreadPoolExecutor(1) as threads:
-        events = data_lines(stream)
-        next(events)
-        times = [time.monotonic()]
-        heavy = threads.submit(http.post, path, json=body)
-        while not heavy.done():
-            next(events)
-            times.append(time.monotonic())
-    assert heavy.result().status_code == status
-    assert max(after - before for before, after in pairwise(times)) < 0.7 * (times[-1] - times[0])
-    server.wait_until_idle()

@@ -14,7 +14,7 @@ from serve_app.config import AppConfig, ModelConfig
 from serve_app.executor.errors import OverloadedError
 from serve_app.executor.limits import MAX_GRAMMAR_CHARS
 from serve_app.text.frontend import Frontend
-from tests.api.wire import COMPLETIONS
+from tests.api.wire import CHAT, COMPLETIONS
 from tests.text.driving import CAPABILITIES, refused
 
 
@@ -57,11 +57,15 @@ def gated(tiny_model):
 
 
 def post_huge(app, prompt):
-    """The running call, and a function that makes its client leave. Huge bodies take turns."""
-    body = json.dumps({"prompt": prompt}).encode().ljust(HUGE + 1)
+    """Huge bodies take turns."""
+    return post(app, COMPLETIONS, json.dumps({"prompt": prompt}).encode().ljust(HUGE + 1))
+
+
+def post(app, path, body):
+    """The running call, and a function that makes its client leave."""
     messages = asyncio.Queue()
     messages.put_nowait({"type": "http.request", "body": body})
-    scope = {"type": "http", "method": "POST", "path": COMPLETIONS, "headers": []}
+    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
     call = asyncio.create_task(app(scope, messages.get, asyncio.Queue().put))
     return call, lambda: messages.put_nowait({"type": "http.disconnect"})
 
@@ -91,6 +95,32 @@ def test_a_request_whose_client_leaves_while_it_is_prepared_is_not_run(gated):
     asyncio.run(asyncio.wait_for(scenario(), 120))
     assert gated.begun == [[5], [7]]
     assert service.offered == [(7,)]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (COMPLETIONS, {"prompt": ["one, two, three, " * 20] * 50}),
+        (CHAT, {"messages": [{"role": "user", "content": "hi"}] * 200}),
+        (COMPLETIONS, {"prompt": "one", "guided_json": {"type": "integer"}}),
+    ],
+    ids=["prompts", "conversation", "schema"],
+)
+def test_a_heavy_request_is_not_prepared_on_the_streams_thread(gated, monkeypatch, path, fields):
+    threads, encode = set(), gated.tokenizer.encode
+
+    def noting_encode(*arguments, **options):
+        threads.add(threading.current_thread())
+        return encode(*arguments, **options)
+
+    async def scenario():
+        app = create_app(FullService(gated), AppConfig(models=[gated.config]))
+        await post(app, path, json.dumps(fields).encode())[0]
+
+    monkeypatch.setattr(gated.tokenizer, "encode", noting_encode)
+    gated.gate.set()
+    asyncio.run(scenario())
+    assert threads and threading.current_thread() not in threads
 
 
 def test_a_schema_as_text_is_measured_before_it_is_parsed():
