@@ -73,6 +73,8 @@ class Intake:
         """Hand the scheduler every job that has become ready."""
         if self._preparing and not self._scheduler.has_work:
             wait(next(iter(self._preparing.values())), IDLE_WAIT_S)
+        elif self._rereading and not self._scheduler.running:
+            wait(self._rereading.values(), IDLE_WAIT_S)
         for job, tasks in list(self._preparing.items()):
             if not all(task.done() for task in tasks):
                 continue
