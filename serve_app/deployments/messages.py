@@ -24,7 +24,8 @@ class Endpoint(Struct, frozen=True):
 
 def language_of(model: str, vocabulary: Vocabulary) -> str:
     """Equal for an ingress and a replica that read each other's tokens rightly."""
-    return hashlib.sha256(msgpack.encode((model, vocabulary), order="sorted")).hexdigest()
+    meaning = model, vocabulary.pieces, sorted(vocabulary.special.items()), vocabulary.end_ids
+    return hashlib.sha256(msgpack.encode(meaning)).hexdigest()
 
 
 class Load(Struct, array_like=True, gc=False):

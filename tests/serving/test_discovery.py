@@ -1,17 +1,28 @@
-"""Waking a model, with a handle whose calls the test answers."""
+"""Which replicas an ingress takes; and waking a model, with a handle that the test answers."""
 
 import asyncio
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from ray.exceptions import ActorDiedError
 
 from serve_app import ModelConfig
 from serve_app.api.metrics import Recorder
 from serve_app.api.status import ModelStatus
 from serve_app.deployments.discovery import Discovery
+from serve_app.deployments.messages import language_of
 from serve_app.deployments.pool import Pool
+from serve_app.executor.vocabulary import Vocabulary
 from tests.serving.synthetic import until
+
+
+def test_a_language_changes_with_the_meaning_of_a_token_and_not_with_its_order():
+    words = Vocabulary([b"", b"", b"a", b"b"], {0: "<s>", 1: "</s>"}, (1,))
+    language = language_of("model", words)
+    assert language_of("model", replace(words, special={1: "</s>", 0: "<s>"})) == language
+    assert language_of("model", replace(words, pieces=[b"", b"", b"b", b"a"])) != language
+    assert language_of("another", words) != language
 
 
 class Call(asyncio.Future):
