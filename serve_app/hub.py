@@ -59,6 +59,16 @@ def weights_id(config: ModelConfig) -> str:
     return digest.hexdigest()[:16]
 
 
+def local_settings_id(config: ModelConfig) -> str:
+    """Changes with the tokenizer and other settings in a folder, which has no commit to say so."""
+    digest = hashlib.sha256()
+    names = filter(None, (config.model, config.tokenizer))
+    for folder in filter(None, map(_local_folder, names)):
+        for file in sorted(file for pattern in _SETTINGS_FILES for file in folder.glob(pattern)):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """One of a model's settings files; empty if the model has no such file."""
     try:

@@ -27,7 +27,8 @@ def pin_version(deployment: Deployment, config: ModelConfig) -> None:
     settings = config.model_dump_json(exclude=_OUTSIDE_ENGINES)
     # Serve asks a replica for its demand only if it was started under autoscaling.
     is_fixed = config.replica_range.min == config.replica_range.max
-    identity = f"{VERSION} {hub.weights_id(config)} {is_fixed} {settings}"
+    files = f"{hub.weights_id(config)} {hub.local_settings_id(config)}"
+    identity = f"{VERSION} {files} {is_fixed} {settings}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
     fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": digest}
     deployment._deployment_config = _KeepsVersion.model_construct(**fields)

@@ -53,8 +53,9 @@ class Discovery:
         if not application or not deployment or application.status == "DELETING":
             return ModelStatus(name, "failed", "it is being shut down")
         fault = startup_fault(deployment)
-        has_given_up = "times in a row" in deployment.message  # until then, Serve tries again
-        if has_given_up and "STARTING" not in deployment.replica_states:
+        # Once a replica has run, Serve never stops trying, and so one is always starting.
+        is_stuck = deployment.status == "UNHEALTHY" or "STARTING" not in deployment.replica_states
+        if "times in a row" in deployment.message and is_stuck:
             return ModelStatus(name, "failed", fault)
         if deployment.status == "HEALTHY" and False in await self._invite():
             return ModelStatus(name, "failed", "it was redeployed with another tokenizer")

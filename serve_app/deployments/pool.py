@@ -146,7 +146,11 @@ class Pool:
         """Requests are validated against what every ready replica can do."""
         if each := [link.capabilities for link in self.ready]:
             least = {size: min(getattr(one, size) for one in each) for size in _SIZES}
-            self._capabilities = common = replace(each[-1], **least)
+            features = frozenset.intersection(*(one.features for one in each))
+            top_k = min((one.max_top_k for one in each if one.max_top_k), default=None)
+            self._capabilities = common = replace(
+                each[-1], features=features, max_top_k=top_k, **least
+            )
             for sleeper in self._sleepers:
                 if not sleeper.done():
                     sleeper.set_result(common)

@@ -10,6 +10,8 @@ import queue
 import threading
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from serve_app.api.status import ModelStatus
 from serve_app.config import AppConfig
 from serve_app.deployments.host import EngineHost
@@ -31,12 +33,12 @@ def counted(count):
 
 
 class CountingExecutor:
-    def __init__(self, max_batch_size, vocab_size, max_seq_len=16384):
+    def __init__(self, max_batch_size, vocab_size):
         self.capabilities = Capabilities(
             engine="native",
             features=ALL_FEATURES,
             vocab_size=vocab_size,
-            max_seq_len=max_seq_len,
+            max_seq_len=16384,
             max_batch_size=max_batch_size,
             max_beam_width=max_batch_size,
             kv_block_tokens=BLOCK_TOKENS,
@@ -130,14 +132,12 @@ class Rig:
     def pool(self, ingress=0):
         return self.services[ingress].pools[self.model.name]
 
-    async def add_replica(self, weights_id="first", max_batch_size=None, max_seq_len=16384):
+    async def add_replica(self, weights_id="first", **capabilities):
         """Returns its executor, by which `hosts` has its host."""
-        vocab_size = len(self.frontend.vocabulary.pieces)
-        executor = CountingExecutor(
-            max_batch_size or self.model.max_batch_size, vocab_size, max_seq_len
-        )
-        name, capabilities = f"replica-{len(self.hosts)}", executor.capabilities
-        hello = Hello(name, self.model.name, weights_id, capabilities, "127.0.0.1", os.getpid())
+        executor = CountingExecutor(self.model.max_batch_size, len(self.frontend.vocabulary.pieces))
+        executor.capabilities = replace(executor.capabilities, **capabilities)
+        name, where = f"replica-{len(self.hosts)}", ("127.0.0.1", os.getpid())
+        hello = Hello(name, self.model.name, weights_id, executor.capabilities, *where)
         self.hosts[executor] = host = EngineHost(executor, hello)
         for endpoint in self.endpoints:
             await host.connect(endpoint)

@@ -104,17 +104,25 @@ def test_a_request_is_given_up_if_replicas_keep_dying_under_it(proxy_port, tiny_
 
 
 @pytest.mark.slow
-def test_a_stream_outwaits_a_replacement_that_fails_once(proxy_port, tiny_model, tmp_path):
+def test_a_stream_outwaits_one_failed_start_but_not_many(proxy_port, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     with Application("unlucky", proxy_port, ModelConfig(model=str(folder))) as application:
-        expected, (replica,) = texts(application, ENDLESS), application.replicas()
-        hidden = (folder / "model.safetensors").rename(tmp_path / "hidden")
-        stream = Stream(application, ENDLESS)
-        wait_until_begun([stream])
-        os.kill(replica["pid"], signal.SIGKILL)
+        expected, weights = texts(application, ENDLESS), folder / "model.safetensors"
+
+        def lose_replica_and_weights():
+            (replica,), stream = application.replicas(), Stream(application, ENDLESS)
+            weights.rename(tmp_path / "hidden")
+            wait_until_begun([stream])
+            os.kill(replica["pid"], signal.SIGKILL)
+            return stream
+
+        stream = lose_replica_and_weights()
         wait_for(lambda: application.status()["models"][0]["error"], START_TIMEOUT_S)
-        hidden.rename(folder / "model.safetensors")
+        (tmp_path / "hidden").rename(weights)
         assert stream.result() == expected
+
+        with pytest.raises(AssertionError, match=r"is unavailable: .*safetensors"):
+            lose_replica_and_weights().result()
 
 
 @pytest.mark.slow

@@ -206,6 +206,15 @@ async def test_a_smaller_replica_gets_only_what_it_can_hold(rig):
     assert (await rig.pool().capabilities()).max_batch_size == 16
 
 
+@on_a_rig()
+async def test_while_two_engines_serve_a_request_must_suit_both(rig):
+    await rig.add_replica(features=frozenset(), max_beam_width=1, max_top_k=8)
+    await rig.add_replica()
+    for name, value in [("min_p", 0.5), ("top_k", 9)]:
+        with pytest.raises(InvalidRequestError, match=name):
+            await rig.admit(temperature=1, **{name: value})
+
+
 def test_a_replica_that_falls_silent_loses_its_requests(tiny_model, monkeypatch):
     monkeypatch.setattr(channel, "HEARTBEAT_S", 0.02)
 

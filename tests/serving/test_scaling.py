@@ -132,6 +132,18 @@ def test_new_engines_take_over_under_load(proxy_port, tiny_model):
 
 
 @pytest.mark.slow
+def test_a_redeploy_takes_up_an_edited_end_token(proxy_port, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    model = ModelConfig(model=str(folder))
+    with Application("edited", proxy_port, model) as application:
+        expected, engines = texts(application, SHORT), replica_ids(application)
+        (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+        application.deploy(model)
+        assert texts(application, SHORT) == expected
+        assert not replica_ids(application) & engines
+
+
+@pytest.mark.slow
 def test_old_engines_serve_on_if_new_weights_cannot_load(proxy_port, tiny_model, tmp_path):
     model = ModelConfig(model=tiny_model, served_model_name="tiny", replicas=2)
     broken = shutil.copytree(tiny_model, tmp_path / "broken")

@@ -166,3 +166,16 @@ def test_the_weights_id_follows_the_content_and_not_the_place(tmp_path):
         (tmp_path / name / "model.safetensors").write_bytes(content)
         ids.append(hub.weights_id(ModelConfig(model=str(tmp_path / name))))
     assert ids[0] == ids[1] != ids[2]
+
+
+def test_the_settings_id_follows_the_model_s_folder_and_the_tokenizer_s(tmp_path):
+    files = [tmp_path / "model/generation_config.json", tmp_path / "words/tokenizer.json"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("{}")
+    config = ModelConfig(model=str(files[0].parent), tokenizer=str(files[1].parent))
+    ids = {hub.local_settings_id(config)}
+    for file in files:
+        file.write_text('{"edited": true}')
+        ids.add(hub.local_settings_id(config))
+    assert len(ids) == 3
