@@ -92,9 +92,13 @@ async def measure(port: int, streams: int, seconds: float) -> str:
 
 
 def cluster_settings() -> dict[str, str]:
-    lines = (Path(__file__).parents[1] / "cluster/ray.env").read_text().splitlines()
+    folder = Path(__file__).resolve().parents[1] / "cluster"
+    lines = (folder / "ray.env").read_text().splitlines()
     settings = dict(line.split("=") for line in lines if not line.startswith("#"))
-    return settings | {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
+    return settings | {
+        "RAY_SERVE_HAPROXY_BINARY_PATH": str(folder / "run-haproxy"),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+    }
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ RUN useradd --create-home --uid 1000 beamline \
 USER 1000
 WORKDIR /home/beamline
 COPY configs configs
-COPY cluster/start-node cluster/ray.env cluster/
+COPY cluster/start-node cluster/run-haproxy cluster/ray.env cluster/
 
 EXPOSE 8000
 CMD ["beamline", "serve", "--host", "0.0.0.0"]

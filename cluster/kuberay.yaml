@@ -50,9 +50,10 @@ spec:
             - name: ray
               image: &image registry.example.com/beamline:latest
               envFrom: &secrets [{secretRef: {name: beamline}}]
-              # cluster/ray.env explains these. `authOptions` sets RAY_AUTH_MODE.
+              # cluster/ray.env and run-haproxy explain these. `authOptions` sets RAY_AUTH_MODE.
               env: &env
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_BINARY_PATH, value: /home/beamline/cluster/run-haproxy}
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
                 - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}

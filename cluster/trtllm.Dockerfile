@@ -14,7 +14,7 @@ RUN pip install --no-cache-dir '/tmp/beamline[trtllm]' 'tensorrt-llm==1.2.1' 'ra
 
 WORKDIR /opt/beamline
 COPY configs configs
-COPY cluster/start-node cluster/ray.env cluster/
+COPY cluster/start-node cluster/run-haproxy cluster/ray.env cluster/
 
 EXPOSE 8000
 CMD ["beamline", "serve", "--engine", "trtllm", "--host", "0.0.0.0"]

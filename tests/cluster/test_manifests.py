@@ -50,6 +50,7 @@ def test_the_ray_service_holds_the_autoscaled_application():
 def test_every_pod_has_the_nodes_settings():
     for pod in (HEAD, *WORKERS):
         settings = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        assert settings.pop("RAY_SERVE_HAPROXY_BINARY_PATH").endswith("/cluster/run-haproxy")
         assert settings | {"RAY_AUTH_MODE": CLUSTER["authOptions"]["mode"]} == node_settings()
 
 
@@ -106,7 +107,7 @@ def test_grace_periods_outlast_every_drain(weightless_model):
     assert longest_s < replica_s < node_s < min(outer_s)
 
 
-@pytest.mark.parametrize("script", ["start-node", "slurm.sbatch"])
+@pytest.mark.parametrize("script", ["start-node", "run-haproxy", "slurm.sbatch"])
 def test_scripts_parse(script):
     subprocess.run(["bash", "-n", ROOT / "cluster" / script], check=True)
 

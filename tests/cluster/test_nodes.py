@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 FILE = "configs/multi-node.yaml"
 MODEL = "Qwen/Qwen3-32B"
+NEXT_REVISION = "1" * 40
 PATIENCE_S = 900
 # Three GPUs on each of two nodes hold three replicas of two only if one spans the nodes.
 NODE_OPTIONS = "--num-gpus 3 --num-cpus 4 --object-store-memory 100000000"
@@ -76,7 +77,8 @@ class Cluster(Endpoint):
         machine = Machine(name, len(self.machines) + 1, self._new_folder(name))
         self._stack.callback(machine.power_off)
         machine.environment |= self._secrets
-        machine.cache_model(MODEL, self._checkpoint)
+        machine.cache_model(MODEL, self._checkpoint, NEXT_REVISION)
+        machine.cache_model(MODEL, self._checkpoint)  # last, so that it is `main`
         self.machines.append(machine)
         return machine
 
@@ -138,7 +140,7 @@ def test_every_replica_gives_the_same_text(cluster, expected):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_haproxy_frees_its_request(cluster, stream):
     served = sum(replica["served"] for replica in cluster.replicas())
-    connection = send(cluster, ENDLESS | {"stream": stream, "n": 64})
+    connection = send(cluster, ENDLESS | {"stream": stream, "n": 64}, body_after_s=0.2)
     wait_for(lambda: any(replica["running"] for replica in cluster.replicas()))
     leave(connection)
     cluster.wait_until_idle()
@@ -149,17 +151,13 @@ def test_a_stalled_reader_behind_haproxy_leaves_the_engine(cluster):
     assert_a_stalled_reader_leaves_the_engine(cluster)
 
 
-def test_a_redeploy_under_load_loses_no_request(cluster, expected, tiny_model):
-    revision = "1" * 40
-    for machine in cluster.machines:
-        machine.cache_model(MODEL, tiny_model, revision)
-
+def test_a_redeploy_under_load_loses_no_request(cluster, expected):
     def ingresses():
         return {pid for pid, line in cluster.head.processes().items() if ":ingress" in line}
 
     old_replicas, old_ingresses = [replica["id"] for replica in cluster.replicas()], ingresses()
     with load(cluster, expected):
-        cluster.deploy_changed(FILE, 0, revision=revision, max_batch_size=64)
+        cluster.deploy_changed(FILE, 0, revision=NEXT_REVISION, max_batch_size=64)
         cluster.wait_for_replicas(3, other_than=old_replicas)
         wait_for(lambda: ingresses().isdisjoint(old_ingresses), PATIENCE_S, period_s=2)
     assert [len(cluster.ranks(machine)) for machine in cluster.machines] == [3, 3]

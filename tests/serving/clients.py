@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import closing
@@ -22,12 +23,15 @@ class Refused(Exception):
         super().__init__(self.status, response.read().decode())
 
 
-def send(endpoint, body, path="/v1/completions"):
+def send(endpoint, body, path="/v1/completions", body_after_s=0):
     """Returns the connection, without waiting for an answer."""
     url = urlsplit(endpoint.url)
     connection = http.client.HTTPConnection(url.hostname, url.port, timeout=START_TIMEOUT_S)
-    headers = {"Content-Type": "application/json", **endpoint.headers}
-    connection.request("POST", url.path + path, json.dumps(body).encode(), headers)
+    content = json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", "Content-Length": len(content)}
+    connection.request("POST", url.path + path, headers=headers | endpoint.headers)
+    time.sleep(body_after_s)
+    connection.send(content)
     return connection
 
 
