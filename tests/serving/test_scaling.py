@@ -74,13 +74,20 @@ def test_an_ingress_that_no_replica_understands_does_not_wait_for_one(fleet):
 
 
 def slow_down(pids, condition):
-    """Let the processes run for a thirtieth of the time, until the condition holds."""
-    while not condition():
-        for number, lasts_s in [(signal.SIGSTOP, 0.6), (signal.SIGCONT, 0.02)]:
-            for pid in pids:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-            time.sleep(lasts_s)
+    """Let the processes run for a fiftieth of the time, until the condition holds."""
+
+    def tell(number):
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    holds = False
+    while not holds:
+        tell(signal.SIGSTOP)
+        holds = condition()  # here, since it may take long
+        time.sleep(1)
+        tell(signal.SIGCONT)
+        time.sleep(0.02)
 
 
 @pytest.mark.slow
