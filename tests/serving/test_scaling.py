@@ -158,7 +158,9 @@ def test_old_engines_serve_on_if_new_weights_cannot_load(proxy_port, tiny_model,
     with Application("botched", proxy_port, model) as application:
         engines = replica_ids(application)
         with Traffic(application, SHORT, texts(application, SHORT), clients=2, pause_s=0.5):
-            with pytest.raises(RuntimeError, match=r"model\.safetensors"):
+            with pytest.raises(RuntimeError, match="engine-tiny"):
                 application.deploy(model.model_copy(update={"model": str(broken)}))
+            deployments = serve.status().applications["botched"].deployments
+            assert "model.safetensors" in deployments["engine-tiny"].message
             assert len(replica_ids(application) & engines) == 1
             application.deploy(model)
