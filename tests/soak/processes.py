@@ -43,7 +43,9 @@ class Processes:
         living, host = self.living(), {}
         for process in living.values():
             with suppress(psutil.NoSuchProcess):
-                host[process] = process.memory_info().rss, _name(process)
+                memory = process.memory_info()
+                # Without mapped files, whose eviction would hide a leak.
+                host[process] = memory.rss - memory.shared, _name(process)
         self._samples["host"].append(host)
         if "GPU" in self._samples:
             ours = {living[pid]: size for pid, size in _gpu_bytes().items() if pid in living}
