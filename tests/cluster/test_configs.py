@@ -40,7 +40,9 @@ def test_serve_builds_it(file, weightless_model):
 
     (application,) = as_serve_reads(file).applications
     models = [{"served_model_name": each["model"]} | each for each in application.args["models"]]
-    args = application.args | {"models": [each | {"model": weightless_model} for each in models]}
+    for model in models:  # the hub is out of reach
+        model |= dict.fromkeys(model.keys() & {"model", "tokenizer"}, weightless_model)
+    args = application.args | {"models": models}
     built = build_app(call_builder(resolve_name(application.import_path), args), name="beamline")
     assert built.ingress_deployment_name == "ingress"
     assert len(built.deployments) == 1 + len(models)
