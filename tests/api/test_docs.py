@@ -52,7 +52,7 @@ def test_every_field_is_in_the_manual():
 
 
 def test_the_stated_limits_are_the_real_ones():
-    table = (DOCS / "api.md").read_text("utf-8").partition("## Limits")[2]
+    table = (DOCS / "api.md").read_text("utf-8").partition("## Limits")[2].partition("###")[0]
     assert [int(n.replace(",", "")) for n in re.findall(r"\| ([\d,]+) \|", table)] == [
         body.MAX_BODY_BYTES,
         body.MAX_NESTING,
