@@ -218,6 +218,37 @@ def test_a_large_step(device, window):
     check(paged_attention.triton, Shape(torch.float16, 2, 1, 32, 64, window), step, device)
 
 
+def check_outlying_key(shape, step, device, score):
+    """One early key scores so much for every query, where the others score about 0 to 10."""
+    torch.manual_seed(0)
+    batch = make_batch(step, shape.block_tokens, device)
+    q, cache = make_inputs(shape, step, batch)
+    q[..., 0] = 8
+    for _, blocks, offsets in live_rows(batch, shape.block_tokens):
+        cache[0, blocks[70], :, offsets[70], 0] = score * shape.head_dim**0.5 / 8
+    assert_right(attend(paged_attention.triton, q, cache, batch, shape), q, cache, batch, shape)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("score", [-200, 60, 200])  # the last overflows
+def test_a_fixed_maximum_loses_nothing(device, monkeypatch, window, score):
+    """In float32, since the interpreter has no bfloat16."""
+    from serve_app.engines.native.kernels.attention import paged_triton
+
+    tiling = paged_triton._Tiling(32, 64, stages=2, by_tma=True, fixed_top=True)
+    monkeypatch.setattr(paged_triton, "_choose_tiling", lambda *_: tiling)
+    shape = Shape(torch.float32, 2, 1, 32, 64, window, sinks=True)
+    check_outlying_key(shape, Step([256], [(20, 260)]), device, score)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["8b", "gpt-oss", "qwen3.5"])
+def test_a_long_prompt_with_one_key_far_above_the_rest(device, shape):
+    for score in (60, 200):
+        check_outlying_key(REAL_SHAPES[shape], Step([900], [(2100, 3000)]), device, score)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", REAL_SHAPES)
 def test_real_sizes(device, shape):

@@ -42,10 +42,14 @@ from serve_app.engines.native.state.batch import Batch
 PROGRAMS_PER_MULTIPROCESSOR = 2
 # In a step of more tokens than this, most tiles of keys need no mask, and so can come by TMA.
 LARGE_STEP_TOKENS = 512
+# Beyond this, prefill so outweighs the step's decode rows that wider tiles pay, which those waste.
+HUGE_STEP_TOKENS = 2048
 # The shared memory that a three-stage pipeline of K and V takes, with heads of 256.
 BULKY_PIPELINE_BYTES = 128 * 1024
 # The rows of one wgmma instruction. A KV head with more query heads gets several programs.
 MAX_LANES = 64
+# A softmax's denominator beyond this leaves too little of float32's range for the weighted values.
+MAX_TOTAL = tl.constexpr(2.0**100)
 
 
 class _Tiling(NamedTuple):
@@ -55,6 +59,8 @@ class _Tiling(NamedTuple):
     warps: int = 4
     programs_per_multiprocessor: int = PROGRAMS_PER_MULTIPROCESSOR
     by_tma: bool = False  # tiles that need no mask come by TMA
+    fixed_top: bool = False  # and do not move the softmax's maximum; see `_scan`
+    registers: int | None = None  # the most for a thread, so that all the programs fit
 
 
 def paged_attention(
@@ -100,6 +106,7 @@ def paged_attention(
         WINDOW=window, GROUP=group, GROUPS=groups, KV_HEADS=kv_heads, HEAD_DIM=head_dim,
         VALUE_DIM=value_dim, BLOCK_TOKENS=block_tokens, LANES=lanes, KEYS=keys, DIMS=dims,
         TAIL_DIMS=_padded(head_dim - value_dim) if len(layer_cache) == 1 else 0,
+        FIXED_TOP=tiling.fixed_top, maxnreg=tiling.registers,
         num_stages=tiling.stages, num_warps=tiling.warps, **dependent_launch(q.device),
     )  # fmt: skip
     merge_parts(out, plan, sinks, gate)
@@ -129,12 +136,25 @@ def _choose_tiling(q: Tensor, layer_cache: Tensor, batch: Batch, dims: int) -> _
     # TMA needs rows of a multiple of 16 bytes, and K apart from V.
     fits_tma = q.shape[2] * layer_cache.itemsize % 16 == 0 and len(layer_cache) == 2
     by_tma = is_large and fits_tma and has_tma(q.device)
-    if dims > 128 and by_tma and layer_cache.dtype != FP8 and not is_cramped:
-        # Prefill is bound by the tensor cores, which one program with large tiles keeps busiest.
-        return _Tiling(128, 64, stages=2, warps=8, programs_per_multiprocessor=1, by_tma=True)
+    if by_tma and layer_cache.dtype != FP8 and not is_cramped:
+        return _prefill_tiling(q, dims)
     if dims > 128:
         return _Tiling(lanes, keys=32, stages=2 if is_cramped else 3)
     return _Tiling(lanes, keys=64, stages=3, by_tma=by_tma)
+
+
+def _prefill_tiling(q: Tensor, dims: int) -> _Tiling:
+    """Prefill is bound by arithmetic. Small heads spend most of it on the softmax, which many
+    programs hide from each other, and large ones on products, which large tiles feed best."""
+    # float16 would not have the range for a fixed maximum.
+    tiling = _Tiling(MAX_LANES, 64, stages=3, by_tma=True, fixed_top=q.dtype == torch.bfloat16)
+    if dims > 128:
+        return tiling._replace(lanes=128, stages=2, warps=8, programs_per_multiprocessor=1)
+    if tiling.fixed_top and dims <= 64:
+        return tiling._replace(stages=2, programs_per_multiprocessor=5, registers=96)
+    if tiling.fixed_top and len(q) > HUGE_STEP_TOKENS:
+        return tiling._replace(lanes=128, stages=2, warps=8, registers=128)
+    return tiling
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -146,7 +166,7 @@ def _attend(
     SCALE: tl.constexpr, CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, GROUP: tl.constexpr,
     GROUPS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
-    TAIL_DIMS: tl.constexpr, PDL: tl.constexpr,
+    TAIL_DIMS: tl.constexpr, FIXED_TOP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One work item and one group of heads: the final result, or a partial one to be merged."""
     Q_HEADS: tl.constexpr = GROUP * GROUPS
@@ -173,38 +193,48 @@ def _attend(
         tail_dim = VALUE_DIM + tl.arange(0, TAIL_DIMS)[None, :]
         in_tail = real[:, None] & (tail_dim < HEAD_DIM)
         tails = _as_operand(tl.load(q + vectors * HEAD_DIM + tail_dim, in_tail, 0.0), k_cache)
-    state = (
+    nothing = (
         tl.zeros((LANES, DIMS), tl.float32),
         tl.full((LANES,), LOWEST, tl.float32),
         tl.zeros((LANES,), tl.float32),
-        block,
     )
     source = (k_cache, v_cache, k_tiles, v_tiles, table, kv_head)
     view = (position + token, start, end)
-    if k_tiles is not None:
-        # Between the window's edge and the diagonal, every lane sees every key.
+    if k_tiles is None:
+        state = _scan(
+            nothing, queries, tails, source, view, block, first_key, end,
+            SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS,
+        )  # fmt: skip
+    else:
+        # Between the window's edge and the diagonal, every lane sees every key. The diagonal goes
+        # first. Every lane sees a key there too, and so has a maximum to start those tiles with.
         low = start
         if WINDOW is not None:
             low = tl.maximum(start, position + tokens - WINDOW)
         low = tl.minimum(tl.cdiv(low, KEYS), tl.cdiv(end, KEYS)) * KEYS
-        high = tl.maximum(low, tl.minimum(position + 1, end) // KEYS * KEYS)
+        high = tl.maximum(low, tl.minimum(position, end - 1) // KEYS * KEYS)
+        state = _scan(
+            nothing, queries, tails, source, view, None, high, end,
+            SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS, STAGES=1,
+        )  # fmt: skip
         if WINDOW is not None:
             state = _scan(
-                state, queries, tails, source, view, first_key, low,
+                state, queries, tails, source, view, block, first_key, low,
                 SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS,
-                MASKED=True, STAGES=1,
+                STAGES=1,
             )  # fmt: skip
         state = _scan(
-            state, queries, tails, source, view, low, high,
+            state, queries, tails, source, view, None, low, high,
             SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS,
-            MASKED=False, STAGES=None,
+            MASKED=False, FIXED_TOP=FIXED_TOP,
         )  # fmt: skip
-        first_key = high
-    weighted, top, total, _ = _scan(
-        state, queries, tails, source, view, first_key, end,
-        SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS,
-        MASKED=True, STAGES=None if k_tiles is None else 1,
-    )  # fmt: skip
+        if FIXED_TOP and tl.max(tl.where(real, state[2], 0.0)) > MAX_TOTAL:
+            state = _scan(
+                nothing, queries, tails, source, view, block, first_key, end,
+                SCALE, CAP_SCALE, WINDOW, KV_HEADS, HEAD_DIM, VALUE_DIM, BLOCK_TOKENS, KEYS,
+                STAGES=1,
+            )  # fmt: skip
+    weighted, top, total = state
 
     total = tl.maximum(total, 1e-30)  # a lane may see nothing of one part
     if sinks is not None:  # A partial result leaves it to the merge.
@@ -232,19 +262,26 @@ def _as_operand(queries: tl.tensor, cache: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scan(
     state: tl.tuple, queries: tl.tensor, tails: tl.tensor, source: tl.tuple, view: tl.tuple,
-    first_key: tl.tensor, last_key: tl.tensor,
+    block: tl.tensor, first_key: tl.tensor, last_key: tl.tensor,
     SCALE: tl.constexpr, CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr, STAGES: tl.constexpr,
+    MASKED: tl.constexpr = True, FIXED_TOP: tl.constexpr = False, STAGES: tl.constexpr = None,
 ) -> tl.tuple:  # fmt: skip
     """Fold tiles of keys into an online softmax, in base 2.
 
     `block` is looked up a tile ahead, so that the loads of K and V wait for no other load.
+
+    The running maximum `top` is only there to keep the weights within a float's range. With
+    FIXED_TOP it stays as it came, which spares finding a tile's maximum and rescaling the sums:
+    about half of the softmax's work. Nothing is lost unless a score is some 69 above it, for
+    e^69 is `MAX_TOTAL`. Then the caller must start again without.
     """
-    weighted, top, total, block = state
+    weighted, top, total = state
     k_cache, v_cache, k_tiles, v_tiles, table, kv_head = source
     positions, start, end = view
     offset, dim = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
+    if block is None:
+        block = tl.load(table + first_key // BLOCK_TOKENS, first_key < end, 0)
     for tile in tl.range(first_key, last_key, KEYS, num_stages=STAGES):
         key = tile + offset
         if MASKED:  # V is masked too: a recycled block may hold NaN, and 0 * NaN is NaN
@@ -275,14 +312,13 @@ def _scan(
             if WINDOW is not None:
                 visible &= key[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
+        if not FIXED_TOP:
+            new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+            decay = tl.exp2(top - new_top)
+            weighted, top, total = weighted * decay[:, None], new_top, total * decay
+        weights = tl.exp2(scores * SCALE - top[:, None])
+        total += tl.sum(weights, 1)
         weighted = tl.dot(
-            weights.to(queries.dtype),
-            v.to(queries.dtype),
-            weighted * decay[:, None],
-            input_precision="ieee",
+            weights.to(queries.dtype), v.to(queries.dtype), weighted, input_precision="ieee"
         )
-        top = new_top
-    return weighted, top, total, block
+    return weighted, top, total
