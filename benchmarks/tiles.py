@@ -76,9 +76,10 @@ def linear_tiles(projection: Projection, tokens: int) -> Iterator[Any]:
         return
     # Tokens, columns, stages, rows and warps.
     if is_four_bit and tokens <= 64:
-        shapes = [(block_t, 128, *each) for each in [(4, 64, 4), (6, 64, 4), (4, 128, 8)]]
+        shapes = [(block_t, *each, 64, 4) for each in [(128, 4), (256, 3), (256, 4)]]
     elif is_four_bit:
-        shapes = [(128, 128, *each) for each in [(3, 64, 4), (4, 128, 8), (3, 128, 4), (4, 256, 8)]]
+        shapes = [(128, 128, *each) for each in [(3, 64, 4), (4, 128, 8), (3, 128, 4)]]
+        shapes.append((64, 256, 3, 64, 4))
     elif tokens <= 64:
         shapes = [(block_t, 256 // projection.weight.itemsize, each, 64, 4) for each in (4, 7)]
     else:
@@ -94,7 +95,7 @@ def linear_tiles(projection: Projection, tokens: int) -> Iterator[Any]:
 def mixture_tiles(format: Format, pairs_per_expert: float) -> Iterator[GroupedGemm]:
     """Tokens, rows, columns, warps and stages."""
     if isinstance(format, FourBit) and pairs_per_expert <= 8:
-        tiles = [(8, 64, 128, 4, 4), (8, 128, 128, 4, 4), (8, 64, 256, 4, 3), (16, 128, 128, 4, 4)]
+        tiles = [(16, 64, 128, 4, 6), (16, 64, 256, 4, 4), (16, 128, 256, 4, 3)]
     elif isinstance(format, FourBit) and pairs_per_expert <= 32:
         tiles = [(32, 128, 128, 4, 3), (32, 128, 128, 8, 4)]
     elif isinstance(format, FourBit):

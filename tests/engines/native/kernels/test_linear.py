@@ -97,6 +97,15 @@ def test_every_format_matches_its_twin(device, monkeypatch, format, layer, token
     assert_matches_twin(*make_call(device, tokens, 128, 352, format=format, **LAYERS[layer]))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_int4_gemv_keeps_small_inputs_beside_large_ones_and_passes_nan_on(device):
+    x, projection, *_ = make_call(device, 1, 48, 256, format="int4", float32_output=True)
+    x[0, :32], x[0, 32:64], x[0, 64::32] = 0, x[0, 32:64] / 1000, 300
+    assert worst_row_error(linear(x, projection), x.float() @ projection.matrix.widen().T) < 2e-4
+    x[0, 100] = torch.nan
+    assert linear(x, projection).isnan().all()
+
+
 @pytest.mark.parametrize("format", ["int4", "int4_by_32", "mxfp4", "nvfp4"])
 def test_widening_gives_the_twins_numbers(device, format):
     from serve_app.engines.native.kernels.formats.widen_triton import widen
@@ -108,9 +117,10 @@ def test_widening_gives_the_twins_numbers(device, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 8, 27, 50, 100, 256, 330, 600, 2100])
+@pytest.mark.parametrize("tokens", [1, 8, 27, 50, 128, 256, 330, 600, 2100])
 @pytest.mark.parametrize("format", ["block_fp8", "int4", "nvfp4"])
 def test_packed_real_shapes_match_and_repeat(device, format, tokens):
+    """Tall tiles keep the tensor cores behind, so a race for a wgmma's registers shows here."""
     for layer, shape in LLAMA_8B.items():
         call = make_call(device, tokens, *shape, format=format, **LAYERS[layer])
         assert torch.equal(assert_matches_twin(*call), assert_matches_twin(*call))

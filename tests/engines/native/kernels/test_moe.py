@@ -139,6 +139,18 @@ def test_every_format_agrees_with_its_twin(device, monkeypatch, format, options,
     assert_agrees(apply_experts.triton(*call), *call)
 
 
+@pytest.mark.parametrize("format", ["int4_by_32", "mxfp4", "nvfp4"])
+def test_rows_that_end_in_a_narrow_step(device, format):
+    call = make_call(device, half_type(device), 2, 2, 320, 384, 1, format=format)
+    assert_agrees(apply_experts.triton(*call), *call)
+
+
+@pytest.mark.parametrize("tokens", [128 + 64, 128 + 65])
+def test_a_last_tile_of_half_the_height_and_one_token_more(device, tokens):
+    call = make_call(device, half_type(device), tokens, 1, 64, 32, 1, format="mxfp4")
+    assert_agrees(apply_experts.triton(*call), *call)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 def test_padding_tokens_harm_no_other(device):
     x, _, experts = make_call(device, torch.float32, 5, 3, 72, 40, 2)

@@ -16,8 +16,6 @@ BOTH_HALVES = tl.constexpr(0x10001)  # A 16-bit value times this fills both halv
 # An E2M1 code in bfloat16's bits is 2^-126 of its value. The scales take all of that factor but
 # this much, which would overflow large ones, and which the sums get afterwards.
 FP4_HEADROOM = tl.constexpr(2.0**16)
-# In a GEMV the codes are subnormal float32s, so the inputs are raised by this to meet them.
-INPUT_LIFT = tl.constexpr(2.0**90)
 
 
 @triton.constexpr_function
@@ -50,15 +48,18 @@ def dequantize_tile(
     CHUNKS: tl.constexpr = BLOCK_K // CHUNK
     SPAN: tl.constexpr = scale_word_columns(FORMAT, GROUP)
     SCALE_WORDS: tl.constexpr = (BLOCK_K + SPAN - 1) // SPAN
-    tl.static_assert(FORMAT == "int4" or BLOCK_K % SPAN == 0)
     rows = rows.to(tl.int64)[:, None]
-    word = (start // 8 + tl.arange(0, BLOCK_K // 8))[None, :]
+    # Written so, Triton sees that the words are aligned, and copies 16 bytes at a time.
+    word = (start // BLOCK_K * (BLOCK_K // 8) + tl.arange(0, BLOCK_K // 8))[None, :]
     pointers = values + rows * (depth // CHUNK * 4) + word
     words = tl.load(pointers) if EVEN else tl.load(pointers, word < depth // CHUNK * 4, 0)
     words = words.reshape(ROWS, CHUNKS, 4)
     word, per_row = (start // SPAN + tl.arange(0, SCALE_WORDS))[None, :], tl.cdiv(depth, SPAN)
     pointers = group_scales + rows * per_row + word
-    scales = tl.load(pointers) if EVEN else tl.load(pointers, word < per_row, 0)
+    if SCALE_WORDS == 1:  # As a vector, the load is spread over all the threads.
+        scales = tl.load(pointers.reshape(ROWS))[:, None]
+    else:
+        scales = tl.load(pointers) if EVEN else tl.load(pointers, word < per_row, 0)
 
     # From here on everything derives from those two loads and from constants alone. Only then does
     # Triton choose the wgmma's layout at the loads, instead of converting the finished tile.
@@ -68,7 +69,10 @@ def dequantize_tile(
             own = scales[:, :, None].broadcast_to(ROWS, SCALE_WORDS, CHUNKS // SCALE_WORDS)
             pairs += (_int4_pair(words, p, own.reshape(ROWS, CHUNKS, 1), DTYPE),)
         else:
-            if FORMAT == "mxfp4":  # Each chunk has one byte, and in NVFP4 each of its halves.
+            if FORMAT == "mxfp4" and CHUNKS == 2:  # This tile has only half of the word.
+                half = scales >> start // BLOCK_K % 2 * 16
+                own = tl.join(half, half >> 8)
+            elif FORMAT == "mxfp4":  # Each chunk has one byte, and in NVFP4 each of its halves.
                 own = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24))
             else:
                 own = tl.join(scales >> p // 2 * 8, scales >> p // 2 * 8 + 16)
@@ -167,47 +171,3 @@ def _fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) ->
             "fma.rn." + KIND + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
         )
     return result
-
-
-@triton.jit
-def dot_chunks(
-    words: tl.tensor, scales: tl.tensor, byte: tl.tensor, inputs: tl.tuple,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """For a GEMV: each chunk's sum of products, float32 [rows, chunks].
-
-    `words` is [rows, chunks, 4], and `scales` has each chunk's word, with its first `byte` there.
-    `inputs` has for each p the float32 [1, chunks, 8] at the chunks' columns 8 p to 8 p + 7.
-    """
-    words = words.to(tl.uint32, bitcast=True)
-    HALVES: tl.constexpr = 2 if FORMAT == "nvfp4" else 1  # NVFP4 has two groups in a chunk.
-    result = tl.zeros(scales.shape, tl.float32)
-    for half in tl.static_range(HALVES):
-        sums = tl.zeros(words.shape, tl.float32)
-        for p in tl.static_range(half * 4 // HALVES, (half + 1) * 4 // HALVES):
-            even, odd = inputs[p].reshape(1, words.shape[1], 4, 2).split()
-            sums = _add_products(sums, words, even, p, FORMAT)
-            sums = _add_products(sums, words, odd, p + 4, FORMAT)
-        total = tl.sum(sums, 2)
-        if FORMAT == "int4":
-            input_sum = tl.sum(inputs[0] + inputs[1] + inputs[2] + inputs[3], 2) * INPUT_LIFT
-            total -= (scales & ZERO_POINT_BITS).to(tl.float32, bitcast=True) * input_sum
-        own = scales if FORMAT == "int4" else scales >> 8 * (byte + half)
-        result += total * decode_scale(own, FORMAT)
-    return result * ((2.0**149 if FORMAT == "int4" else 2.0**126) / INPUT_LIFT)
-
-
-@triton.jit
-def _add_products(
-    sums: tl.tensor, words: tl.tensor, x: tl.tensor, NIBBLE: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tensor:
-    """An integer code, left where it is in the word, is a subnormal float32: 2^-149 of its value,
-    times its place. Only the last two nibbles lie too high for that, and need a shift."""
-    PLACE: tl.constexpr = 4 * (NIBBLE if NIBBLE < 6 else NIBBLE - 2)
-    code = (words if NIBBLE < 6 else words >> 8) & 0xF << PLACE
-    if FORMAT == "int4":
-        sums += code.to(tl.float32, bitcast=True) * (x * (INPUT_LIFT / 2**PLACE))
-    else:  # as in `_fp4_pair`
-        bits = code * (2**22 + 2**28 >> PLACE) & 0x81C00000
-        sums += bits.to(tl.float32, bitcast=True) * (x * INPUT_LIFT)
-    return sums

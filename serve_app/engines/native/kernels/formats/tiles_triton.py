@@ -8,11 +8,12 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
+from serve_app.engines.native.kernels.formats.four_bit_gemv_triton import dot_chunks
 from serve_app.engines.native.kernels.formats.four_bit_triton import (
     CHUNK,
     dequantize_tile,
-    dot_chunks,
     scale_word_columns,
     tile_factor,
 )
@@ -62,7 +63,7 @@ def gemm_tile(
         sums = tl.zeros((tokens.shape[0], rows.shape[0]), tl.float32)
     PIECE: tl.constexpr = min(GROUP, BLOCK_K) if FORMAT == "block_fp8" else BLOCK_K
     EVICTION: tl.constexpr = "evict_first" if ONCE else ""
-    x += tokens.to(tl.int64)[:, None] * depth
+    x += tl.where(real, tokens, 0).to(tl.int64)[:, None] * depth
     row_starts = values + rows.to(tl.int64)[:, None] * depth
     tl.assume(steps > 0)  # Or the assembler sees sums that no wgmma made, and serializes them all.
     for step in tl.range(steps, num_stages=STAGES):
@@ -78,7 +79,10 @@ def gemm_tile(
                 block = tl.load(row_starts + k, eviction_policy=EVICTION)
             else:
                 block = tl.load(row_starts + k, k < depth, 0.0, eviction_policy=EVICTION)
-            inputs = tl.load(x + k, real[:, None] if EVEN else real[:, None] & (k < depth), 0.0)
+            if EVEN and tokens.shape[0] >= WGMMA_ROWS:  # A mask would cost more than it saves.
+                inputs = tl.load(x + k)
+            else:
+                inputs = tl.load(x + k, real[:, None] if EVEN else real[:, None] & (k < depth), 0.0)
             left, right = (block, inputs) if WEIGHTS_LEFT else (inputs, block)
             if FORMAT == "block_fp8":
                 groups = tl.cdiv(depth, GROUP)
@@ -91,11 +95,21 @@ def gemm_tile(
                 sums += tl.dot(left, right.T) * (of_left[:, None] * of_right[None, :])
             else:
                 sums = tl.dot(left, right.T, sums, input_precision="ieee")
+        if is_four_bit(FORMAT):
+            _wait_for_wgmmas()
     if WEIGHTS_LEFT:
         sums = sums.T
     if FORMAT == "fp8":
         sums *= tl.load(x_scales + tokens, real, 0.0)[:, None]
     return sums * tile_factor(FORMAT, x.dtype.element_ty)
+
+
+@triton.jit
+def _wait_for_wgmmas() -> None:
+    """A wgmma reads its left operand's registers while it runs. Triton lets a step's wgmmas run on
+    into the next step, which dequantizes into those same registers (triton-lang/triton#9433)."""
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

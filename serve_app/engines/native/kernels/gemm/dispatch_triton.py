@@ -28,7 +28,7 @@ MAX_SPLITS = 8  # One program adds up all of a tile's splits, and the others' pr
 BUS_FILLING_TILES = 64
 GEMV_STEP_BYTES = 4096  # of each row: one 16-byte load for each of a program's 256 threads
 WIDEN_TOKENS = 512  # From here on, widening four-bit weights in memory costs less than it saves.
-SMALL_GEMV = 2**24  # weights; up to this, fewer programs with more tiles each are quicker
+MIN_FOUR_BIT_SPLIT = 1024  # columns
 MIN_WAVE_FILL = 0.8  # With emptier waves than this, cuBLAS and a second kernel are quicker.
 
 
@@ -79,20 +79,22 @@ def _split_k(num_tokens: int, rows: int, row_bytes: int, weight: torch.Tensor) -
 
 def _four_bit(num_tokens: int, matrix: Matrix) -> Gemm:
     """These are bound by each multiprocessor's work and not by the memory bus, so splits go on
-    until each has several programs."""
+    until all have one program or two."""
     (rows, depth), device = matrix.shape, matrix.values.device
     if num_tokens == 1:
-        if depth > MAX_DEPTH:
-            return Gemv(4096, 8, 4)
-        return StreamingGemv(4, resident_warps=16 if rows * depth > SMALL_GEMV else 12)
-    # Older GPUs have too little shared memory and too few registers for the larger tiles.
-    block_t = min(max(next_power_of_2(num_tokens), 16), 128 if _is_hopper(device) else 32)
-    tiles, processors = cdiv(rows, BLOCK_N) * cdiv(num_tokens, block_t), multiprocessors(device)
-    if block_t <= MAX_BLOCK_T:
-        return SplitKGemm(block_t, 128, 4, max(min(3 * processors // tiles, depth // 1024), 1))
-    if tiles > 2 * processors:
-        return SplitKGemm(block_t, 128, 3, block_n=128)
-    return SplitKGemm(block_t, 128, 3, max(min(2 * processors // tiles, depth // 2048), 1))
+        return Gemv(4096, 8, 4) if depth > MAX_DEPTH else StreamingGemv()
+    processors = multiprocessors(device)
+    if not _is_hopper(device):  # Older GPUs have too little shared memory for the larger tiles.
+        block_t = 16 if num_tokens <= 16 else 32
+    elif num_tokens > MAX_BLOCK_T and cdiv(num_tokens, 128) * cdiv(rows, 128) > processors:
+        return SplitKGemm(128, 128, 3, block_n=128)
+    else:
+        block_t = 128 if num_tokens > 128 else min(max(next_power_of_2(num_tokens), 16), 64)
+    tiles = cdiv(rows, BLOCK_N) * cdiv(num_tokens, block_t)
+    programs = 2 * processors if block_t == 16 else 3 * processors // 2
+    most = max(min(programs // tiles, depth // MIN_FOUR_BIT_SPLIT, MAX_SPLITS), 1)
+    splits = 2 ** (most.bit_length() - 1)  # Other counts divide the usual depths unevenly.
+    return SplitKGemm(block_t, 128 if block_t == 128 else 256, 3, splits)
 
 
 def _persistent(num_tokens: int, projection: Projection) -> PersistentGemm | None:

@@ -34,6 +34,7 @@ MAX_BLOCK_T = 64  # Beyond this, arithmetic counts too, and larger tiles win.
 DECODE_TOKENS = tl.constexpr(MAX_BLOCK_T)
 MAX_SPLIT_SUMS = 1 << 22  # over all of a GEMM's programs: two of 128 by 128 for each multiprocessor
 MAX_SPLIT_TILES = 1024
+SUMS_IN_FLIGHT = tl.constexpr(128 * 128)  # as a tile's splits are added up; more would spill
 
 
 @cache
@@ -113,8 +114,9 @@ def _split_k_kernel(
         if last:
             tl.store(arrivals + index, 0)
             sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
-            for first in range(0, splits, 4):
-                for other in tl.static_range(4):  # loads in flight together
+            AT_ONCE: tl.constexpr = max(min(SUMS_IN_FLIGHT // SIZE, 4), 1)
+            for first in range(0, splits, AT_ONCE):
+                for other in tl.static_range(AT_ONCE):
                     mask = real[:, None] & (first + other < splits)
                     sums += tl.load(cells + (first + other) * SIZE, mask, 0.0, cache_modifier=".cg")
     if last:

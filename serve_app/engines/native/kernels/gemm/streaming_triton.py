@@ -40,8 +40,8 @@ MAX_DEPTH = 16 * WARP_COLUMNS  # More warps would leave each thread too few regi
 
 @dataclass(frozen=True)
 class StreamingGemv:
-    block_n: int
-    resident_warps: int  # on each multiprocessor
+    block_n: int = 4
+    resident_warps: int = 16  # on each multiprocessor
     stages: int = 3
 
     def __call__(
@@ -74,9 +74,8 @@ def _streaming_kernel(
     STAGES: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    for stage in tl.static_range(STAGES):
-        rows = weight_rows(tl.program_id(0) + stage * tl.num_programs(0), width, BLOCK_N, GATED)
-        _prefetch_rows(values, rows, DEPTH // 8, BLOCK_K // 8)
+    first_rows = weight_rows(tl.program_id(0), width, BLOCK_N, GATED)
+    _prefetch_rows(values, first_rows, DEPTH // 8, BLOCK_K // 8)
     wait_for_inputs(PDL)
     inputs, squares = load_gemv_inputs(x, gain, 0, DEPTH, FORMAT, BLOCK_K)
     factor = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / DEPTH + eps)

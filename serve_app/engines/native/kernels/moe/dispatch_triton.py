@@ -11,6 +11,7 @@ from serve_app.engines.native.kernels.moe.gemv_triton import ExpertGemv
 from serve_app.engines.native.kernels.moe.grouped_triton import GroupedGemm
 
 FEW_PAIRS = 16  # Up to this many for each expert, reading the weights is the limit.
+LONG_FP8_ROW = 1024  # Shorter rows would not fill a pipeline of wide steps.
 
 
 def choose_expand(matrix: Matrix) -> ExpertGemv:
@@ -34,14 +35,18 @@ def choose_grouped(matrix: Matrix, pairs_per_expert: float) -> GroupedGemm:
     if isinstance(format, FourBit):
         # A second tile would dequantize an expert again, so one has room for twice the average.
         # Older GPUs have too little shared memory and too few registers for the largest.
+        if pairs_per_expert <= FEW_PAIRS / 2:
+            return GroupedGemm(16, 64, 256, 4, 3)
         if pairs_per_expert <= FEW_PAIRS or not has_tma(values.device):
-            return GroupedGemm(16 if pairs_per_expert <= FEW_PAIRS / 2 else 32, 64, 128, 4, 4)
+            return GroupedGemm(32, 64, 128, 4, 4)
         # Two of these fit a multiprocessor, and one dequantizes while the other multiplies.
-        return GroupedGemm(128, 128, 128, 4, 3)
+        return GroupedGemm(128, 128, 128, 4, 3, halves_last=True)
     if pairs_per_expert <= FEW_PAIRS:
+        if format.is_fp8 and matrix.shape[1] >= LONG_FP8_ROW:
+            return GroupedGemm(16, 64, 256, 4, 3)
         return GroupedGemm(16, 64, 128, 4, 4)
     if isinstance(format, BlockFp8):
-        return GroupedGemm(64, 128, 128, 4, 3)
+        return GroupedGemm(64, 128, 128, 4, 3, halves_last=True)
     stage_bytes = (128 + 256) * 128
     stages = min(4, shared_memory(values.device) // stage_bytes)
     return GroupedGemm(128, 256, 128 // values.itemsize, 8, stages)
