@@ -89,6 +89,7 @@ def start_runner(
     def rehearse() -> None:
         for work in [*eager.values(), *graphed.values()]:
             work()
+        runner.rehearse_scoring()
         if drafter:
             drafter.rehearse()
 

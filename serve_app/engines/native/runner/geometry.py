@@ -89,7 +89,10 @@ class Geometry:
         # A new beam search has more outputs than tokens if its prompt is short.
         tokens = _round_up(max(tokens, len(rows.output_tokens)), self.token_buckets)
         shape = self.mixed_shape(tokens, rows.has_lora)
-        return shape._replace(outputs=max(shape.outputs, num_outputs))
+        if num_outputs <= shape.outputs:
+            return shape
+        # The last layer runs on the outputs alone, so they too must be a count that was rehearsed.
+        return shape._replace(outputs=_round_up(num_outputs, self.token_buckets))
 
     def decode_shape(self, rows: int, has_shared_prefixes: bool, has_lora: bool) -> Shape:
         return Shape(rows, rows, rows, False, has_shared_prefixes, has_lora)

@@ -1,5 +1,6 @@
 """Carry out plans on one rank's device. Nothing here waits for the device."""
 
+from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,7 @@ from serve_app.engines.native.runner.graphs import Graphs, Work
 from serve_app.engines.native.runner.page_copier import PageCopier
 from serve_app.engines.native.runner.readback import PromptResults, Readback
 from serve_app.engines.native.runner.state_copies import copy_states
-from serve_app.engines.native.sampling.prompt_scores import score_prompt
+from serve_app.engines.native.sampling.prompt_scores import chunk_rows, score_prompt
 from serve_app.engines.native.sampling.sampler import Sampler
 from serve_app.engines.native.scheduler.modes import MODES, Mode
 from serve_app.engines.native.scheduler.plan import Grant, Plan, SlotAssignment
@@ -114,6 +115,14 @@ class Runner:
         ]
         return {key: partial(self._sample, *key) for key in keys}
 
+    def rehearse_scoring(self) -> None:
+        """Run the LM head on a prompt's chunks, which can have more rows than any batch."""
+        most = chunk_rows(self.spec.vocab_size)
+        hidden = self.forward.hidden.new_zeros(most, self.spec.hidden_size)
+        for count in {*(2**n for n in range(most.bit_length())), most}:
+            for has_lora in {False, self.adapters is not None}:
+                self._prompt_logits(self.slots.padding, has_lora, hidden[:count])
+
     def _depth(self, plan: Plan) -> int:
         return self._max_depth if plan.rows.drafted else 0
 
@@ -207,7 +216,9 @@ class Runner:
                     self.adapters.virtual_token_ids(adapter, admission.adapter_index)
                 )
         for slot, tokens in zip(admission.slots, admission.tokens, strict=True):
-            stage("tokens", slot, virtual_ids + tokens[len(virtual_ids) :])
+            ids = array("I", tokens)  # NumPy takes three times as long over a list
+            ids[: len(virtual_ids)] = array("I", virtual_ids)
+            stage("tokens", slot, ids)
             stage("lengths", slot, len(tokens))
             stage("prompt_lengths", slot, admission.prompt_length)
             stage("finished", slot, 0)

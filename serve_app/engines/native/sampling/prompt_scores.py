@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 CHUNK_LOGITS = 2**25  # 128 MiB of float32, however long the prompt is
-CHUNK_ROWS = 512  # more would take a GEMM for the LM head that start-up has not compiled
+MAX_CHUNK_ROWS = 512  # more would be no quicker
 
 
 class PromptScores(NamedTuple):
@@ -16,6 +16,11 @@ class PromptScores(NamedTuple):
     top_log_probs: Tensor  # [N, top]
     # Chunks of [N, vocabulary], on their way to the host: a step's may not fit on the device.
     logits: list[Tensor]
+
+
+def chunk_rows(vocab_size: int) -> int:
+    """How many of a prompt's tokens are scored at once."""
+    return min(max(1, CHUNK_LOGITS // vocab_size), MAX_CHUNK_ROWS)
 
 
 def score_prompt(
@@ -35,9 +40,9 @@ def score_prompt(
         hidden.new_empty(count, top, dtype=torch.float32),
         [],
     )
-    chunk_rows = min(max(1, CHUNK_LOGITS // vocab_size), CHUNK_ROWS)
-    for start in range(0, count, chunk_rows):
-        chunk = slice(start, start + chunk_rows)
+    rows = chunk_rows(vocab_size)
+    for start in range(0, count, rows):
+        chunk = slice(start, start + rows)
         logits = logits_of(hidden[chunk])[:, :vocab_size]
         log_probs = logits.log_softmax(1)
         scores.log_probs[chunk] = log_probs.gather(1, next_ids[chunk, None].long())[:, 0]

@@ -1,9 +1,10 @@
 """Prefix caching keys, for the engine's cache, the host tier and the router alike."""
 
 import copy
-from array import array
 from collections.abc import Sequence
 from hashlib import sha256
+
+from msgspec import msgpack
 
 from serve_app.executor.request import Request
 
@@ -42,7 +43,7 @@ class KeyChain:
         """The keys of the first `count` blocks of `tokens`, which only ever grow at their end."""
         keys, size = self._keys, self._block_tokens
         for start in range((len(keys) - 1) * size, count * size, size):
-            block = array("i", tokens[start : start + size]).tobytes()
+            block = msgpack.encode(tokens[start : start + size])  # the quickest way to bytes
             keys.append(sha256(keys[-1] + block + self._images.get(start, b"")).digest())
         return keys[1 : count + 1]
 
