@@ -107,6 +107,8 @@ def build_tower(settings: VisionSettings, weights: Weights) -> Tower:
 
     Raises `LookupError` if the checkpoint lacks one of them.
     """
+    if weights.dtype == torch.float32:  # By default, cuDNN's convolutions would keep only 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
     config = AutoConfig.for_model(**settings.config)
     with no_init_weights():  # so its own tensors are never touched, and take no memory
         tower = TOWERS[settings.style](settings, config)
