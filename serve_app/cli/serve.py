@@ -1,9 +1,6 @@
-"""`beamline serve`: its flags, and what it prints."""
+"""`beamline serve`: its flags, and the configuration that they describe."""
 
-import ipaddress
-import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -147,9 +144,10 @@ def serve(
 ) -> None:
     """Serve a model over HTTP. The flags of `vllm serve` work too: see docs/vllm.md."""
     from serve_app.app.server import run
+    from serve_app.cli.banner import announce
 
     with reporting_errors():
-        run(read_settings(context), _say, _announce)
+        run(read_settings(context), _say, announce)
 # fmt: on
 
 
@@ -191,32 +189,5 @@ def _read_adapters(flags: list[str]) -> dict[str, str]:
     return adapters
 
 
-def _announce(config: AppConfig) -> None:
-    if not config.needs_key and not _is_loopback(config.host):
-        _warn(f"listening on {config.host} with no API key: anyone who can reach it may use it.")
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{config.port}{config.route_prefix.rstrip('/')}"
-    body = {"model": config.models[0].name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if config.needs_key else ""
-    typer.secho(f"\nBeamline is ready at {url}", bold=True)
-    typer.echo(
-        f"Open {url}/playground, or try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n"
-    )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _say(stage: str) -> None:
     typer.echo(stage, err=True)
-
-
-def _warn(text: str) -> None:
-    typer.secho(f"Warning: {text}", fg="yellow", err=True)
