@@ -73,7 +73,8 @@ class EngineRequest:
         self.mode = mode_for(spec)
         self.has_lora = spec.adapter is not None and spec.adapter.kind == "lora"
         self.num_virtual = spec.adapter.num_virtual_tokens if spec.adapter else 0
-        self.prompt = [*range(vocab_size, vocab_size + self.num_virtual), *spec.prompt]
+        virtual_ids = tuple(range(vocab_size, vocab_size + self.num_virtual))
+        self.prompt = virtual_ids + tuple(spec.prompt)  # not a copy, if there are none
         self.max_length = len(self.prompt) + spec.max_tokens
         self.keys = keys  # of no block yet: each of its sequences starts with a copy
         self.cached_tokens: int | None = None  # known from the first admission
