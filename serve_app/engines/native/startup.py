@@ -80,14 +80,17 @@ def start_runner(
 
     graphed: dict[Hashable, Work] = {}
     eager: dict[Hashable, Work] = {}
+    rehearsed: dict[Hashable, Work] = {}
     for forward in forwards:
         for has_lora in {False, adapters is not None and forward is runner.forward}:
             graphed |= forward.works(geometry.graph_shapes(has_lora))
             eager |= forward.works(geometry.eager_shapes(has_lora))
+            rehearsed |= forward.works(geometry.rehearsal_shapes(has_lora))
     graphed |= runner.sampling_works()
+    rehearsed |= runner.sampling_works()
 
     def rehearse() -> None:
-        for work in [*eager.values(), *graphed.values()]:
+        for work in rehearsed.values():
             work()
         runner.rehearse_scoring()
         if drafter:

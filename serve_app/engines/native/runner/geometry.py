@@ -116,6 +116,12 @@ class Geometry:
         sizes = [2**n for n in range(self.max_tokens.bit_length()) if 2**n > MAX_GRAPH_TOKENS]
         return [self.mixed_shape(tokens, has_lora) for tokens in {self.max_tokens, *sizes}]
 
+    def rehearsal_shapes(self, has_lora: bool) -> list[Shape]:
+        """Steps that between them launch every kernel. All their tokens are outputs, as when a
+        prompt is scored: the last layer runs on those alone, and may be unlike any other."""
+        shapes = [*self.eager_shapes(has_lora), *self.graph_shapes(has_lora)]
+        return [shape._replace(outputs=shape.tokens) for shape in shapes]
+
 
 def _round_up(count: int, buckets: list[int]) -> int:
     return buckets[bisect_left(buckets, count)] if count <= buckets[-1] else count
