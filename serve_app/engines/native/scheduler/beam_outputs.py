@@ -1,5 +1,7 @@
 """Drive a beam search from the device's results: fork its beams, and send what has settled."""
 
+from itertools import compress
+
 from serve_app.engines.native.scheduler.beams import BeamTracker, Pick
 from serve_app.engines.native.scheduler.readout import FINISH_REASONS, Readout
 from serve_app.engines.native.scheduler.registry import RequestRegistry
@@ -19,15 +21,17 @@ class BeamDriver:
     ) -> None:
         """`first` is the output of the group's first beam."""
         request, count = group.request, group.request.spec.returns.top_log_probs
-        records = readout.records[0, first : first + len(group.sequences)]
-        is_over = readout.columns[0][0][first] == Outcome.SEARCH_OVER
+        own = slice(first, first + len(group.sequences))
+        outcomes, tokens, log_probs = [column[0] for column in readout.columns]
+        parents, scores, ranks, endings = [column[own] for column in readout.beam_columns]
+        is_over = outcomes[first] == Outcome.SEARCH_OVER
 
         def pick(parent: int, token: int, log_prob: float) -> Pick:
             alternatives = readout.alternatives(0, first + parent, count) if count else None
             return Pick(token, log_prob, alternatives, readout.logits.get(first + parent))
 
-        for member in records["pooled_outcome"].nonzero()[0]:
-            entry = records[member]
+        for member in compress(range(own.start, own.stop), endings):
+            entry = readout.records[0, member]
             parent, outcome = int(entry["pooled_parent"]), int(entry["pooled_outcome"])
             last = pick(parent, int(entry["pooled_token"]), float(entry["pooled_log_prob"]))
             search.offer(parent, last, float(entry["pooled_score"]), FINISH_REASONS[outcome])
@@ -35,10 +39,9 @@ class BeamDriver:
         if is_over:
             events = search.conclude(request.id)
         else:
-            parents, tokens = records["parent"].tolist(), records["token"].tolist()
-            picks = list(map(pick, parents, tokens, records["log_prob"].tolist()))
-            search.advance(parents, picks, records["score"].tolist(), records["rank"].tolist())
-            self._scheduler.fork(group, parents, tokens)
+            picks = list(map(pick, parents, tokens[own], log_probs[own]))
+            search.advance(parents, picks, scores, ranks)
+            self._scheduler.fork(group, parents, tokens[own])
             events = search.settle(request.id)
 
         if search.strayed:

@@ -1,9 +1,9 @@
 """A step's results, once they have reached the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ class Readout:
     logits: dict[int, bytes]  # by output
     spans: list[SpanScores]
     pooled: Sequence[bytes] = ()
+    _tops: dict[int, list[Any]] = field(default_factory=dict, init=False)  # by their count
 
     @cached_property
     def columns(self) -> tuple[list[list[int]], list[list[int]], list[list[float]]]:
@@ -40,9 +41,14 @@ class Readout:
         return records["outcome"].tolist(), records["token"].tolist(), records["log_prob"].tolist()
 
     @cached_property
-    def _tops(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        return self.records["top_ids"], self.records["top_log_probs"]
+    def beam_columns(self) -> list[list[Any]]:
+        """The same for beams' parents, scores and ranks, and how any hypothesis ended."""
+        names = ("parent", "score", "rank", "pooled_outcome")
+        return [self.records[name][0].tolist() for name in names]
 
     def alternatives(self, depth: int, output: int, count: int) -> Alternatives:
-        ids, log_probs = (table[depth, output, :count].tolist() for table in self._tops)
-        return list(zip(ids, log_probs, strict=True))
+        if count not in self._tops:  # Converting all outputs at once is much the quicker.
+            tables = self.records["top_ids"], self.records["top_log_probs"]
+            self._tops[count] = [table[..., :count].tolist() for table in tables]
+        ids, log_probs = self._tops[count]
+        return list(zip(ids[depth][output], log_probs[depth][output], strict=True))

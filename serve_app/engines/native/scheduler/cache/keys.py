@@ -1,6 +1,5 @@
 """Prefix caching keys, for the engine's cache, the host tier and the router alike."""
 
-import copy
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -48,6 +47,7 @@ class KeyChain:
         return keys[1 : count + 1]
 
     def copy(self) -> "KeyChain":
-        chain = copy.copy(self)
-        chain._keys = self._keys.copy()
+        """Beams do this at every step, and `copy.copy` would take several times as long."""
+        chain = object.__new__(KeyChain)
+        chain.__dict__ = self.__dict__ | {"_keys": self._keys.copy()}
         return chain
