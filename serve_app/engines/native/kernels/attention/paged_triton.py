@@ -138,8 +138,8 @@ def _choose_tiling(q: Tensor, layer_cache: Tensor, batch: Batch, dims: int) -> _
     by_tma = is_large and fits_tma and has_tma(q.device)
     if by_tma and layer_cache.dtype != FP8 and not is_cramped:
         return _prefill_tiling(q, dims)
-    if dims > 128:
-        return _Tiling(lanes, keys=32, stages=2 if is_cramped else 3)
+    if dims > 128:  # Two programs fit together only where K and V take a byte each.
+        return _Tiling(lanes, 32, 2 if is_cramped else 3, 4, 2 // layer_cache.itemsize)
     return _Tiling(lanes, keys=64, stages=3, by_tma=by_tma)
 
 
