@@ -22,9 +22,9 @@ class BeamDriver:
         """`first` is the output of the group's first beam."""
         request, count = group.request, group.request.spec.returns.top_log_probs
         own = slice(first, first + len(group.sequences))
-        outcomes, tokens, log_probs = [column[0] for column in readout.columns]
+        outcomes, all_tokens, log_probs = readout.columns
         parents, scores, ranks, endings = [column[own] for column in readout.beam_columns]
-        is_over = outcomes[first] == Outcome.SEARCH_OVER
+        is_over = outcomes[0][first] == Outcome.SEARCH_OVER
 
         def pick(parent: int, token: int, log_prob: float) -> Pick:
             alternatives = readout.alternatives(0, first + parent, count) if count else None
@@ -39,9 +39,10 @@ class BeamDriver:
         if is_over:
             events = search.conclude(request.id)
         else:
-            picks = list(map(pick, parents, tokens[own], log_probs[own]))
+            tokens = all_tokens[0][own]
+            picks = list(map(pick, parents, tokens, log_probs[0][own]))
             search.advance(parents, picks, scores, ranks)
-            self._scheduler.fork(group, parents, tokens[own])
+            self._scheduler.fork(group, parents, tokens)
             events = search.settle(request.id)
 
         if search.strayed:

@@ -234,10 +234,10 @@ def check_outlying_key(shape, step, device, score):
 @pytest.mark.parametrize("score", [-200, 60, 200])  # the last overflows
 def test_a_fixed_maximum_loses_nothing(device, monkeypatch, window, score):
     """In float32, since the interpreter has no bfloat16."""
-    from serve_app.engines.native.kernels.attention import paged_triton
+    from serve_app.engines.native.kernels.attention import dispatch_triton, paged_triton
 
-    tiling = paged_triton._Tiling(32, 64, stages=2, by_tma=True, fixed_top=True)
-    monkeypatch.setattr(paged_triton, "_choose_tiling", lambda *_: tiling)
+    tiling = dispatch_triton.Tiling(32, 64, stages=2, by_tma=True, fixed_top=True)
+    monkeypatch.setattr(paged_triton, "choose_tiling", lambda *_: tiling)
     shape = Shape(torch.float32, 2, 1, 32, 64, window, sinks=True)
     check_outlying_key(shape, Step([256], [(20, 260)]), device, score)
 
