@@ -77,9 +77,10 @@ def linear_tiles(projection: Projection, tokens: int) -> Iterator[Any]:
     # Tokens, columns, stages, rows and warps.
     if is_four_bit and tokens <= 64:
         shapes = [(block_t, *each, 64, 4) for each in [(128, 4), (256, 3), (256, 4)]]
+        shapes += [(block_t, 256, 3, 128, warps) for warps in (4, 8)]
     elif is_four_bit:
         shapes = [(128, 128, *each) for each in [(3, 64, 4), (4, 128, 8), (3, 128, 4)]]
-        shapes.append((64, 256, 3, 64, 4))
+        shapes += [(64, 256, 3, 64, 4), (64, 256, 3, 128, 8)]
     elif tokens <= 64:
         shapes = [(block_t, 256 // projection.weight.itemsize, each, 64, 4) for each in (4, 7)]
     else:
@@ -111,7 +112,7 @@ def mixture_tiles(format: Format, pairs_per_expert: float) -> Iterator[GroupedGe
         tiles = [(128, 128, 128, 8, 4), (128, 64, 128, 8, 3)]
     else:
         tiles = [(128, 256, 64, 8, 4), (128, 128, 64, 8, 3)]
-    yield from (GroupedGemm(*each) for each in tiles)
+    yield from (GroupedGemm(*each, halves_last=each[0] >= 64) for each in tiles)
 
 
 def expert_gemvs(format: Format) -> list[ExpertGemv]:

@@ -120,7 +120,7 @@ def test_widening_gives_the_twins_numbers(device, format):
 @pytest.mark.parametrize("tokens", [1, 8, 27, 50, 128, 256, 330, 600, 2100])
 @pytest.mark.parametrize("format", ["block_fp8", "int4", "nvfp4"])
 def test_packed_real_shapes_match_and_repeat(device, format, tokens):
-    """Tall tiles keep the tensor cores behind, so a race for a wgmma's registers shows here."""
+    """With many tokens a wgmma is slow, so it shows if the next step overwrites its registers."""
     for layer, shape in LLAMA_8B.items():
         call = make_call(device, tokens, *shape, format=format, **LAYERS[layer])
         assert torch.equal(assert_matches_twin(*call), assert_matches_twin(*call))

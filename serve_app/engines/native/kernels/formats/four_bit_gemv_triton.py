@@ -1,6 +1,7 @@
-"""A GEMV's products with four-bit weights, which no tensor core makes and so need no dequantizing.
+"""A GEMV's products with four-bit weights.
 
-A chunk's codes are multiplied as they are, and its scale and zero point are applied to their sum.
+Only tensor cores need weights as 16-bit floats, and a GEMV uses none. So a chunk's codes are
+multiplied as they are, and its scale and zero point are applied once, to their sum.
 """
 
 import triton

@@ -13,6 +13,7 @@ from triton.language.target_info import cuda_capability_geq
 from serve_app.engines.native.kernels.formats.four_bit_gemv_triton import dot_chunks
 from serve_app.engines.native.kernels.formats.four_bit_triton import (
     CHUNK,
+    INTERPRETED,
     dequantize_tile,
     scale_word_columns,
     tile_factor,
@@ -108,7 +109,7 @@ def gemm_tile(
 def _wait_for_wgmmas() -> None:
     """A wgmma reads its left operand's registers while it runs. Triton lets a step's wgmmas run on
     into the next step, which dequantizes into those same registers (triton-lang/triton#9433)."""
-    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+    if not INTERPRETED and (cuda_capability_geq(9) and not cuda_capability_geq(10)):
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 

@@ -29,7 +29,7 @@ BUS_FILLING_TILES = 64
 GEMV_STEP_BYTES = 4096  # of each row: one 16-byte load for each of a program's 256 threads
 WIDEN_TOKENS = 512  # From here on, widening four-bit weights in memory costs less than it saves.
 MIN_FOUR_BIT_SPLIT = 1024  # columns
-DEEP_FOUR_BIT = 8192  # From so many columns on, twice the splits cost less than taller tiles save.
+DEEP_FOUR_BIT = 8192  # columns; from here on, doubling the splits leaves each one long enough
 MIN_WAVE_FILL = 0.8  # With emptier waves than this, cuBLAS and a second kernel are quicker.
 
 
@@ -95,7 +95,8 @@ def _four_bit(num_tokens: int, matrix: Matrix) -> Gemm:
     programs = 2 * processors if block_t == 16 else 3 * processors // 2
     most = max(min(programs // tiles, depth // MIN_FOUR_BIT_SPLIT, MAX_SPLITS), 1)
     splits = 2 ** (most.bit_length() - 1)  # Other counts divide the usual depths unevenly.
-    if _is_hopper(device) and block_t in (32, 64):  # Taller tiles load x half as often.
+    if _is_hopper(device) and block_t in (32, 64):
+        # Tiles of 128 rows load x half as often. With twice the splits, there are as many programs.
         if depth >= DEEP_FOUR_BIT and tiles <= programs and splits < MAX_SPLITS:
             return SplitKGemm(block_t, 256, 3, 2 * splits, block_n=128, warps=8)
         if block_t == 32 and tiles > 3 * processors:  # more than can run at once

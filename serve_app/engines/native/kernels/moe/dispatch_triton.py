@@ -34,9 +34,9 @@ def choose_grouped(matrix: Matrix, pairs_per_expert: float) -> GroupedGemm:
         return GroupedGemm(16, 64, 32, 4, 2)
     if isinstance(format, FourBit):
         # A second tile would dequantize an expert again, so one has room for twice the average.
-        # Older GPUs have too little shared memory and too few registers for the largest.
         if pairs_per_expert <= FEW_PAIRS / 2:
             return GroupedGemm(16, 64, 256, 4, 3)
+        # Older GPUs have too little shared memory and too few registers for the largest.
         if pairs_per_expert <= FEW_PAIRS or not has_tma(values.device):
             return GroupedGemm(32, 64, 128, 4, 4)
         # Two of these fit a multiprocessor, and one dequantizes while the other multiplies.

@@ -111,8 +111,8 @@ def _multiply(
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, GROUP_ROWS: tl.constexpr,
     RUN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`gemm_tile` over whole rows. Where a wide step would overhang them by half or more, a narrow
-    one ends them, and then no load needs a mask."""
+    """`gemm_tile` over whole rows. Where wide steps leave just 64 or 128 columns over, one narrow
+    step takes those, and then no load needs a mask."""
     LEFT: tl.constexpr = DEPTH % BLOCK_K
     HAS_TAIL: tl.constexpr = (BLOCK_K > 128 and DEPTH > BLOCK_K) and (LEFT == 64 or LEFT == 128)
     BODY: tl.constexpr = DEPTH - LEFT if HAS_TAIL else DEPTH
