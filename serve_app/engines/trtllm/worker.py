@@ -103,10 +103,10 @@ class TrtllmWorker:
         """Send heartbeats, and report a dead rank, which upstream would wait for without end."""
         while not self._uplink.is_broken:
             self._uplink.report(Pulse([0]))
-            for rank in self._ranks:
-                if not _is_alive(rank):
-                    self._uplink.fail(f"one of TensorRT-LLM's ranks has ended (process {rank.pid})")
-            time.sleep(PULSE_S)
+            dead = next((rank for rank in self._ranks if not _is_alive(rank)), None)
+            time.sleep(PULSE_S)  # If upstream ended it over an error, that error is reported now.
+            if dead:
+                self._uplink.fail(f"one of TensorRT-LLM's ranks has ended (process {dead.pid})")
 
 
 def _import_library() -> None:
