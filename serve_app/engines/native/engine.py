@@ -168,7 +168,9 @@ class Engine:
             accepted_tokens=outputs.accepted_tokens,
         )
         if weights := self._runner.forward.model.weights:
-            stats = weights.usage.add_to(stats, idle=self.idle)
+            # The step that reports the last request's end launches one more, with no rows.
+            is_computing = self._in_flight is not None and bool(self._in_flight[0].plan.rows.slots)
+            stats = weights.usage.add_to(stats, idle=not (running or is_computing))
         if host is None:
             return stats
         return replace(
