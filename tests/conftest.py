@@ -14,7 +14,9 @@ def pytest_collection_modifyitems(items):
     """Tests that share a Ray, a server or an engine go to the same worker."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(item.path.stem if folder == "kernels" else folder))
+        # Side by side, two clusters under load starve each other's replicas as they start.
+        group = {"kernels": item.path.stem, "cluster": "deployments"}.get(folder, folder)
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
