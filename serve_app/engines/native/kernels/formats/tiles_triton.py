@@ -66,6 +66,8 @@ def gemm_tile(
     EVICTION: tl.constexpr = "evict_first" if ONCE else ""
     x += tl.where(real, tokens, 0).to(tl.int64)[:, None] * depth
     row_starts = values + rows.to(tl.int64)[:, None] * depth
+    if FORMAT == "fp8":
+        token_scales = tl.load(x_scales + tokens, real, 0.0)
     tl.assume(steps > 0)  # Or the assembler sees sums that no wgmma made, and serializes them all.
     for step in tl.range(steps, num_stages=STAGES):
         for piece in tl.static_range(0, BLOCK_K, PIECE):
@@ -101,7 +103,7 @@ def gemm_tile(
     if WEIGHTS_LEFT:
         sums = sums.T
     if FORMAT == "fp8":
-        sums *= tl.load(x_scales + tokens, real, 0.0)[:, None]
+        sums *= token_scales[:, None]
     return sums * tile_factor(FORMAT, x.dtype.element_ty)
 
 

@@ -50,14 +50,17 @@ def weight_rows(
 
 
 @triton.jit
-def scale_and_bias(
-    sums: tl.tensor, row_scales: tl.tensor, bias: tl.tensor, rows: tl.tensor
-) -> tl.tensor:
-    if row_scales is not None:
-        sums *= tl.load(row_scales + rows)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + rows).to(tl.float32)[None, :]
-    return sums
+def load_scales_and_biases(
+    row_scales: tl.tensor, bias: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """What to multiply these rows' sums by, and what then to add.
+
+    They come from memory, like the weights. A kernel whose programs all end together should load
+    them first: nothing would hide the wait at its end, which is 2% of a decode step in FP8.
+    """
+    scales = 1.0 if row_scales is None else tl.load(row_scales + rows)[None, :]
+    biases = 0.0 if bias is None else tl.load(bias + rows)[None, :]
+    return scales, biases
 
 
 @triton.jit

@@ -18,8 +18,8 @@ from serve_app.engines.native.kernels.formats.tiles_triton import (
 from serve_app.engines.native.kernels.gemm.epilogue_triton import (
     activate_tile,
     epilogue_options,
+    load_scales_and_biases,
     output_for,
-    scale_and_bias,
     store_tile,
     weight_rows,
 )
@@ -81,7 +81,7 @@ def gemv_rows(
     weights = load_gemv_weights(
         values, group_scales, rows, 0, DEPTH, FORMAT, GROUP, GROUP_ROWS, BLOCK_K
     )
-    scales = None if row_scales is None else tl.load(row_scales + rows)
+    scales, biases = load_scales_and_biases(row_scales, bias, rows)
     wait_for_inputs(PDL)
 
     partial, squares = gemv_step(weights, x, gain, 0, DEPTH, FORMAT, GROUP, BLOCK_K)
@@ -95,6 +95,4 @@ def gemv_rows(
     sums = tl.sum(partial, 1)
     if gain is not None:
         sums *= tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)
-    if row_scales is not None:
-        sums *= scales
-    return scale_and_bias(sums[None, :], None, bias, rows)
+    return sums[None, :] * scales + biases

@@ -21,8 +21,8 @@ from serve_app.engines.native.kernels.gemm.epilogue_triton import (
     PAIRED_ROWS,
     activate_tile,
     epilogue_options,
+    load_scales_and_biases,
     output_for,
-    scale_and_bias,
     store_tile,
     weight_rows,
 )
@@ -95,6 +95,7 @@ def _split_k_kernel(
     tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     RUN: tl.constexpr = PAIRED_ROWS if GATED else BLOCK_N // 2
     rows = weight_rows(tile, width, BLOCK_N, GATED, RUN)
+    scales, biases = load_scales_and_biases(row_scales, bias, rows)
     wait_for_inputs(PDL)
     sums = gemm_tile(
         x, x_scales, num_tokens, tokens, real, values, group_scales, rows, depth, split * span,
@@ -120,6 +121,5 @@ def _split_k_kernel(
                     mask = real[:, None] & (first + other < splits)
                     sums += tl.load(cells + (first + other) * SIZE, mask, 0.0, cache_modifier=".cg")
     if last:
-        sums = scale_and_bias(sums, row_scales, bias, rows)
-        result = activate_tile(sums, ACTIVATION, GATED, RUN=RUN)
+        result = activate_tile(sums * scales + biases, ACTIVATION, GATED, RUN=RUN)
         store_tile(out, result, tokens, real, tile, width, accumulate != 0)

@@ -21,8 +21,8 @@ from serve_app.engines.native.kernels.formats.tiles_triton import (
 from serve_app.engines.native.kernels.gemm.epilogue_triton import (
     activate_tile,
     epilogue_options,
+    load_scales_and_biases,
     output_for,
-    scale_and_bias,
     weight_rows,
 )
 from serve_app.engines.native.kernels.gemm.linear import Projection
@@ -89,7 +89,8 @@ def _streaming_kernel(
             values, group_scales, rows, 0, DEPTH, FORMAT, GROUP, GROUP_ROWS, BLOCK_K
         )
         sums = tl.sum(gemv_products(weights, inputs, 0, FORMAT, GROUP), 1) * factor
-        sums = scale_and_bias(sums[None, :], row_scales, bias, rows)
+        scales, biases = load_scales_and_biases(row_scales, bias, rows)
+        sums = sums[None, :] * scales + biases
         tl.store(out + columns, activate_tile(sums, ACTIVATION, GATED) + residual, columns < width)
 
 

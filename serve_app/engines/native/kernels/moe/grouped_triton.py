@@ -19,7 +19,7 @@ from serve_app.engines.native.kernels.gemm.epilogue_triton import (
     PAIRED_ROWS,
     activate_tile,
     epilogue_options,
-    scale_and_bias,
+    load_scales_and_biases,
     store_tile,
     weight_rows,
 )
@@ -99,8 +99,8 @@ def _grouped_kernel(
                 x, x_scales, num_inputs, pairs // PAIRS_PER_ROW, real, values, group_scales, rows,
                 DEPTH, FORMAT, GROUP, GROUP_ROWS, RUN, BLOCK_K, STAGES,
             )  # fmt: skip
-            sums = scale_and_bias(sums, row_scales, bias, rows)
-            result = activate_tile(sums, ACTIVATION, GATED, QUICK, RUN, LIMIT)
+            scales, biases = load_scales_and_biases(row_scales, bias, rows)
+            result = activate_tile(sums * scales + biases, ACTIVATION, GATED, QUICK, RUN, LIMIT)
             store_tile(out, result.to(out.dtype.element_ty), pairs, real, tile, WIDTH, False)
 
 
