@@ -127,6 +127,13 @@ def test_packed_real_shapes_match_and_repeat(device, format, tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("layer", ["qkv", "gate_up", "biased_down"])
+def test_block_fp8_with_about_one_tall_tile_for_each_multiprocessor(device, layer):
+    """Qwen3.5-35B's first projection has this shape."""
+    assert_matches_twin(*make_call(device, 27, 12288, 2048, format="block_fp8", **LAYERS[layer]))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("tokens", [1, 27, 50, 100, 256, 330, 600, 2100])
 @pytest.mark.parametrize("layer", LLAMA_8B)

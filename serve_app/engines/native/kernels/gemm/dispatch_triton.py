@@ -47,10 +47,7 @@ def choose_gemm(num_tokens: int, projection: Projection, *, has_residual: bool) 
     if weight.dtype == torch.float32:
         return None
     if isinstance(projection.matrix.format, BlockFp8):
-        large_tiles = cdiv(num_tokens, 128) * cdiv(rows, 128)
-        if num_tokens > MAX_BLOCK_T and 2 * large_tiles > multiprocessors(weight.device):
-            return SplitKGemm(128, 128, 3, block_n=128, warps=8)
-        return _split_k(num_tokens, rows, depth * size, weight)
+        return _block_fp8(num_tokens, weight)
     fp8, aligned = size == 1, depth % 16 == 0 and projection.width % 16 == 0
     if num_tokens <= MAX_BLOCK_T or (fp8 and not aligned):
         return _split_k(num_tokens, rows, depth * size, weight)
@@ -76,6 +73,19 @@ def _split_k(num_tokens: int, rows: int, row_bytes: int, weight: torch.Tensor) -
         splits = 1 if spare == 2 and tiles >= BUS_FILLING_TILES else splits
     room = shared_memory(weight.device) // ((BLOCK_N + block_t) * step_bytes)
     return SplitKGemm(block_t, step_bytes // weight.element_size(), min(stages, room), splits)
+
+
+def _block_fp8(num_tokens: int, weight: torch.Tensor) -> SplitKGemm:
+    (rows, depth), processors = weight.shape, multiprocessors(weight.device)
+    large_tiles = cdiv(num_tokens, 128) * cdiv(rows, 128)
+    if num_tokens > MAX_BLOCK_T and 2 * large_tiles > processors:
+        return SplitKGemm(128, 128, 3, block_n=128, warps=8)
+    gemm = _split_k(num_tokens, rows, depth, weight)
+    # With tiles of 64 rows some multiprocessors would have two, and the others wait for them.
+    is_uneven = large_tiles <= processors < 2 * large_tiles
+    if gemm.block_t == 32 and is_uneven and _is_hopper(weight.device):
+        return SplitKGemm(32, 128, 5, block_n=128)
+    return gemm
 
 
 def _four_bit(num_tokens: int, matrix: Matrix) -> Gemm:

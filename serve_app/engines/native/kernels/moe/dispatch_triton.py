@@ -42,9 +42,12 @@ def choose_grouped(matrix: Matrix, pairs_per_expert: float) -> GroupedGemm:
         # Two of these fit a multiprocessor, and one dequantizes while the other multiplies.
         return GroupedGemm(128, 128, 128, 4, 3, halves_last=True)
     if pairs_per_expert <= FEW_PAIRS:
-        if format.is_fp8 and matrix.shape[1] >= LONG_FP8_ROW:
+        if not format.is_fp8:
+            return GroupedGemm(16, 64, 128, 4, 4)
+        if matrix.shape[1] >= LONG_FP8_ROW:
             return GroupedGemm(16, 64, 256, 4, 3)
-        return GroupedGemm(16, 64, 128, 4, 4)
+        # A program must first find its expert and tokens. More rows make that worth its while.
+        return GroupedGemm(16, 128, 128, 4, 3)
     if isinstance(format, BlockFp8):
         return GroupedGemm(64, 128, 128, 4, 3, halves_last=True)
     stage_bytes = (128 + 256) * 128
