@@ -83,6 +83,7 @@ def linear_tiles(projection: Projection, tokens: int) -> Iterator[Any]:
         shapes += [(64, 256, 3, 64, 4), (64, 256, 3, 128, 8)]
     elif tokens <= 64:
         shapes = [(block_t, 256 // projection.weight.itemsize, each, 64, 4) for each in (4, 7)]
+        shapes += [(block_t, 128 // projection.weight.itemsize, 5, 128, 4)]
     else:
         shapes = [(64, 128, 6, 64, 4), (128, 128, 4, 128, 8), (128, 128, 4, 64, 8)]
     for (t, k, stages, n, warps), splits in product(shapes, (1, 2, 3, 4, 6, 8)):
@@ -105,6 +106,7 @@ def mixture_tiles(format: Format, pairs_per_expert: float) -> Iterator[GroupedGe
         columns = 256 if format.is_fp8 else 128
         tiles = [
             (16, 64, columns, 4, 3),
+            (16, 128, columns // 2, 4, 3),
             (16, 128, columns // 2, 4, 4),
             (16, 64, 2 * columns, 4, 2),
         ]

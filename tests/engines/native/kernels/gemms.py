@@ -30,7 +30,7 @@ def insist_on(monkeypatch, kind):
     from serve_app.engines.native.kernels.gemm import linear_triton as linear
 
     if (
-        kind == "persistent"
+        kind in ("persistent", "tall")
         and torch.cuda.is_available()
         and torch.cuda.get_device_capability()[0] != 9
     ):
@@ -40,6 +40,7 @@ def insist_on(monkeypatch, kind):
         "unsplit": dispatch.SplitKGemm(16, 64, 3),
         "split_k": dispatch.SplitKGemm(16, 64, 3, splits=6),
         "split_groups": dispatch.SplitKGemm(16, 128, 3, splits=2),
+        "tall": dispatch.SplitKGemm(32, 128, 5, block_n=128),
         "persistent": dispatch.PersistentGemm(64, 3),
         "cublas": None,
     }[kind]

@@ -126,11 +126,12 @@ def test_packed_real_shapes_match_and_repeat(device, format, tokens):
         assert torch.equal(assert_matches_twin(*call), assert_matches_twin(*call))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("layer", ["qkv", "gate_up", "biased_down"])
-def test_block_fp8_with_about_one_tall_tile_for_each_multiprocessor(device, layer):
-    """Qwen3.5-35B's first projection has this shape."""
-    assert_matches_twin(*make_call(device, 27, 12288, 2048, format="block_fp8", **LAYERS[layer]))
+@pytest.mark.parametrize("layer", ["gate_up", "biased_down"])
+@pytest.mark.parametrize(("format", "rows"), [("block_fp8", 256), ("small_blocks", 160)])
+def test_tall_tiles_of_block_fp8(device, monkeypatch, format, rows, layer):
+    round_to_fp8_properly(device, monkeypatch)
+    insist_on(monkeypatch, "tall")
+    assert_matches_twin(*make_call(device, 27, rows, 768, format=format, **LAYERS[layer]))
 
 
 @pytest.mark.gpu

@@ -127,6 +127,7 @@ def test_the_kernel_agrees_with_its_twin(device, dtype, tokens, experts, hidden,
     [
         ("fp8", {}),
         ("block_fp8", {}),
+        ("small_blocks", {}),
         ("int4", {"activation": "gated_gelu_tanh"}),
         ("mxfp4", GPT_OSS),
         ("nvfp4", {}),

@@ -55,8 +55,8 @@ def load_scales_and_biases(
 ) -> tuple[tl.tensor, tl.tensor]:
     """What to multiply these rows' sums by, and what then to add.
 
-    They come from memory, like the weights. A kernel whose programs all end together should load
-    them first: nothing would hide the wait at its end, which is 2% of a decode step in FP8.
+    No kernel writes these, so a caller may load them before `wait_for_inputs`. Loaded last, their
+    latency adds to the kernel's time unless other tiles hide it: 2% of a decode step in FP8.
     """
     scales = 1.0 if row_scales is None else tl.load(row_scales + rows)[None, :]
     biases = 0.0 if bias is None else tl.load(bias + rows)[None, :]
