@@ -58,7 +58,7 @@ def load_scales_and_biases(
     No kernel writes these, so a caller may load them before `wait_for_inputs`. Loaded last, their
     latency adds to the kernel's time unless other tiles hide it: 2% of a decode step in FP8.
     """
-    scales = 1.0 if row_scales is None else tl.load(row_scales + rows)[None, :]
+    scales = 1.0 if row_scales is None else tl.load(row_scales + rows)
     biases = 0.0 if bias is None else tl.load(bias + rows)[None, :]
     return scales, biases
 

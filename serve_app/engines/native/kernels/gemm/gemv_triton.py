@@ -95,4 +95,6 @@ def gemv_rows(
     sums = tl.sum(partial, 1)
     if gain is not None:
         sums *= tl.rsqrt(tl.sum(squares, 1) / DEPTH + eps)
-    return sums[None, :] * scales + biases
+    # Scaling before the sums become a tile changes Triton's layouts: in FP8, 72 registers and three
+    # programs on an SM, not 64 and four. On an H100 that is the quicker.
+    return (sums * scales)[None, :] + biases
