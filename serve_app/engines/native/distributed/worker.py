@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from serve_app.engines.native.engine import Engine
 
 _LINGER_S = 5.0  # before a failed rank exits: several pulses, so that its last one is passed on
+# New objects between searches for cycles. A step's events pass Python's default of 700 several
+# times over, and each search would also walk the tokens of every prompt that has just come.
+_GC_THRESHOLD = 20_000
 
 
 class Rank:
@@ -96,6 +99,7 @@ class Rank:
         engine.weights_version = load.weights_version
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_GC_THRESHOLD)
         return engine
 
     def _receive_load(self) -> LoadModel:

@@ -45,7 +45,9 @@ class Tables:
         """Apply the staged edits, in stream order, without waiting for the device."""
         if not self._indices:
             return
-        edits = np.stack([np.concatenate(self._indices), np.concatenate(self._values)])
+        edits = np.empty((2, sum(map(len, self._values))), np.int64)
+        np.concatenate(self._indices, out=edits[0])
+        np.concatenate(self._values, out=edits[1])
         self._indices, self._values = [], []
         indices, values = upload(edits, self._buffer.device)
         self._buffer.scatter_(0, indices, values.int())
