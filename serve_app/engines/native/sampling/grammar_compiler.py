@@ -1,8 +1,9 @@
-"""Compiling grammars beside the step loop, each once for all the requests that use it."""
+"""Compiling grammars beside the step loop: a large one once for all the requests that use it."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher
 
@@ -14,36 +15,46 @@ MAX_KEPT = 32  # agents send the same few schemas at every turn
 
 
 class GrammarCompiler:
-    """A cache of compiled grammars, and the threads that fill it. For the step loop's thread."""
+    """Threads that compile grammars, and a cache of the large ones. For the step loop's thread.
+
+    llguidance's copies of a matcher, even by `deep_copy`, share a lexer that grows as it is used.
+    They make their masks one at a time, under its lock, and all fail once it passes a limit. So a
+    small grammar, which compiles in milliseconds, is compiled for each request.
+    """
 
     def __init__(self, compile_grammar: Callable[[Grammar], LLMatcher]) -> None:
         self._compile = compile_grammar
         # Small grammars have threads of their own, so that no number of large ones can delay them.
         self._for_small = ThreadPoolExecutor(COMPILE_THREADS, "grammar")
         self._for_large = ThreadPoolExecutor(COMPILE_THREADS, "large-grammar")
-        self._compiled: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()  # latest last
-        self._askers: Counter[Grammar] = Counter()  # that still want each
+        self._cache: OrderedDict[Grammar, Future[LLMatcher]] = OrderedDict()  # latest last
+        self._askers: WeakKeyDictionary[Future[LLMatcher], int] = WeakKeyDictionary()
 
     def compile(self, grammar: Grammar) -> Future[LLMatcher]:
-        """The matcher is shared: copy it before use."""
-        if grammar not in self._compiled:
-            is_small = len(grammar.source) <= SMALL_GRAMMAR_CHARS
-            threads = self._for_small if is_small else self._for_large
-            self._compiled[grammar] = threads.submit(self._compile, grammar)
-        self._compiled.move_to_end(grammar)
-        self._askers[grammar] += 1
-        future = self._compiled[grammar]
-        for old in list(self._compiled)[:-MAX_KEPT]:
-            if self._compiled[old].done():
-                self._forget(old)
-        return future
+        """The matcher may be shared: copy it before use."""
+        if len(grammar.source) <= SMALL_GRAMMAR_CHARS:
+            compiling = self._for_small.submit(self._compile, grammar)
+        else:
+            compiling = self._compile_once(grammar)
+        self._askers[compiling] = self._askers.get(compiling, 0) + 1
+        return compiling
 
-    def abandon(self, grammar: Grammar) -> None:
+    def abandon(self, compiling: Future[LLMatcher]) -> None:
         """One who asked for it has gone. With the last it is cancelled, if it has not begun."""
-        if grammar in self._compiled:
-            self._askers[grammar] -= 1
-            if self._askers[grammar] <= 0 and self._compiled[grammar].cancel():
-                self._forget(grammar)
+        self._askers[compiling] -= 1
+        if not self._askers[compiling]:
+            compiling.cancel()
 
-    def _forget(self, grammar: Grammar) -> None:
-        del self._compiled[grammar], self._askers[grammar]
+    def forget(self, grammar: Grammar) -> None:
+        """Give the next request for this grammar a new lexer."""
+        self._cache.pop(grammar, None)
+
+    def _compile_once(self, grammar: Grammar) -> Future[LLMatcher]:
+        cache = self._cache
+        if grammar not in cache or cache[grammar].cancelled():
+            cache[grammar] = self._for_large.submit(self._compile, grammar)
+        cache.move_to_end(grammar)
+        for old in list(cache)[:-MAX_KEPT]:
+            if cache[old].done():
+                del cache[old]
+        return cache[grammar]

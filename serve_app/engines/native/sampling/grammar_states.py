@@ -39,8 +39,8 @@ class GrammarStates:
 
     def abandon(self, request: EngineRequest) -> None:
         """The request has ended before it could start."""
-        if self._compiled.pop(request, None):
-            self._grammars.abandon(request.spec)
+        if compiling := self._compiled.pop(request, None):
+            self._grammars.abandon(compiling)
 
     def masks(self, step: Step) -> NDArray[np.int32] | None:
         """Call once the step before it has been followed."""

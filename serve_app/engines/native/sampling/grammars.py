@@ -24,6 +24,7 @@ MASK_THREADS = 8  # a batch's masks must be ready by the time its forward pass e
 class _Cursor:
     """Where one sequence is in its grammar."""
 
+    grammar: Grammar
     matcher: LLMatcher
     end_bits: NDArray[np.int32]  # the request's end tokens, as a mask
     tokens_owed: int  # before it may end of its own accord
@@ -56,10 +57,9 @@ class Grammars:
         assert request.grammar is not None
         return self._compiler.compile(request.grammar)
 
-    def abandon(self, request: Request) -> None:
+    def abandon(self, compiling: Future[LLMatcher]) -> None:
         """Take back a `prepare`."""
-        assert request.grammar is not None
-        self._compiler.abandon(request.grammar)
+        self._compiler.abandon(compiling)
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         if self._tokenizer is None:
@@ -76,6 +76,7 @@ class Grammars:
         self, slot: int, request: Request, compiled: LLMatcher, generated: Sequence[int]
     ) -> None:
         """Start following a sequence, after any output that it already has."""
+        assert request.grammar is not None
         matcher = compiled.deep_copy()
         matcher.consume_tokens(list(generated))
         stops = request.stops
@@ -83,7 +84,8 @@ class Grammars:
         end_bits = np.zeros(self._mask_words, np.uint32)
         for token in stops.end_ids or self._vocabulary.end_ids:
             end_bits[token // 32] |= np.uint32(1 << token % 32)
-        self._cursors[slot] = _Cursor(matcher, end_bits.view(np.int32), least - len(generated))
+        owed = least - len(generated)
+        self._cursors[slot] = _Cursor(request.grammar, matcher, end_bits.view(np.int32), owed)
 
     def advance(self, slot: int, token: int) -> None:
         """Follow a token after which the sequence is still running."""
@@ -124,6 +126,7 @@ class Grammars:
             mask = masks[line]
             if cursor.matcher.is_error():  # llguidance would allow the end: a false success
                 mask[:] = 0
+                self._compiler.forget(cursor.grammar)
                 continue
             word, bit = divmod(self._vocabulary.end_ids[0], 32)
             may_end = int(mask[word]) >> bit & 1

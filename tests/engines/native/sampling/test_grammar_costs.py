@@ -32,7 +32,7 @@ def events_until_end(engine, request_id):
     return events
 
 
-def test_a_grammar_is_compiled_once_and_not_for_those_who_have_left(engine, monkeypatch):
+def test_a_large_grammar_is_compiled_once_and_not_for_those_who_have_left(engine, monkeypatch):
     compiled, may_finish = Counter(), Event()
 
     def source_of(grammar):
@@ -51,10 +51,11 @@ def test_a_grammar_is_compiled_once_and_not_for_those_who_have_left(engine, monk
     engine.step()
     may_finish.set()
     assert events_until_end(engine, 127)[-1] == Finished(127)
-    engine.add(501, Request((7,), 2, grammar=SMALL))
-    events_until_end(engine, 501)
+    for request_id, grammar in [(501, large(7)), (502, large(6))]:  # kept, and once cancelled
+        engine.add(request_id, Request((7,), 2, grammar=grammar))
+        assert events_until_end(engine, request_id)[-1] == Finished(request_id)
     begun = [large(number) for number in range(COMPILE_THREADS)]
-    assert compiled == dict.fromkeys([*begun, large(7), SMALL], 1)
+    assert compiled == dict.fromkeys([*begun, large(6), large(7), SMALL], 1)
 
 
 def test_slow_masks_cost_their_own_request_its_steps_and_then_its_life(engine, monkeypatch):

@@ -1,10 +1,12 @@
 import json
 import re
+from functools import partial
 from importlib.metadata import version
 from threading import Event
 
 import numpy as np
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
 from serve_app.engines.native.sampling import grammars as grammars_module
@@ -14,6 +16,7 @@ from serve_app.executor.events import Failed
 from serve_app.executor.request import Choice, Grammar, Penalties, Request, Sampling, Stops
 from serve_app.executor.vocabulary import Vocabulary
 from serve_app.text.grammar import llguidance_source
+from serve_app.text.grammar_check import SMALL_GRAMMAR_CHARS
 from tests import engine as harness
 from tests.checkpoints import TINY_END_ID
 
@@ -23,6 +26,7 @@ VOCABULARY = Vocabulary(
     PIECES, {END: "<end>", OTHER_END: "<eot>", CALL: "<call>"}, (END, OTHER_END)
 )
 ENDS = Stops(end_ids=VOCABULARY.end_ids)
+MANY_STATES = "[ab]*a[ab]{12}"
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +39,13 @@ def allowed(grammars, slot):
     return set(np.flatnonzero(bits).tolist())
 
 
-def follow(grammars, grammar, generated, stops=ENDS):
+def admit(grammars, slot, grammar, generated=(), stops=ENDS):
     request = Request((0,), 9, stops=stops, grammar=grammar)
-    grammars.admit(0, request, grammars.prepare(request).result(), generated[:1])
+    grammars.admit(slot, request, grammars.prepare(request).result(), generated)
+
+
+def follow(grammars, grammar, generated, stops=ENDS):
+    admit(grammars, 0, grammar, generated[:1], stops)
     for token in generated[1:]:
         grammars.advance(0, token)
     return allowed(grammars, 0)
@@ -71,6 +79,38 @@ def test_a_grammar_that_gave_up_allows_nothing_not_even_the_end(grammars):
     assert grammars.error(0)
     grammars.release(0)
     assert grammars.error(0) is None
+
+
+def fill_the_lexer(grammars, slot):
+    """It needs a state for each run of the last dozen letters."""
+    for token in np.random.default_rng(0).integers(2, size=2000).tolist():
+        if not allowed(grammars, slot):
+            break
+        grammars.advance(slot, token)
+    assert "too many states" in grammars.error(slot)
+
+
+@pytest.fixture
+def cramped(monkeypatch):
+    limits = LLParserLimits(max_lexer_states=200)
+    monkeypatch.setattr(grammars_module, "LLMatcher", partial(LLMatcher, limits=limits))
+    return Grammars(VOCABULARY, 40)
+
+
+def test_a_request_that_fills_its_lexer_fails_alone(cramped):
+    grammar = Grammar("regex", MANY_STATES)
+    admit(cramped, 0, grammar)
+    admit(cramped, 1, grammar)
+    fill_the_lexer(cramped, 0)
+    cramped.advance(1, 0)
+    assert allowed(cramped, 1) == {0, 1, 2}
+
+
+def test_a_large_grammar_whose_lexer_is_full_serves_the_next_request(cramped):
+    grammar = Grammar("regex", f"{MANY_STATES}|{'c' * SMALL_GRAMMAR_CHARS}")
+    admit(cramped, 0, grammar)
+    fill_the_lexer(cramped, 0)
+    assert follow(cramped, grammar, [0]) == {0, 1, 2}
 
 
 def test_what_cannot_be_enforced_is_refused(grammars):
