@@ -5,7 +5,7 @@ from threading import Event
 
 import pytest
 
-from serve_app.engines.native.sampling import grammar_states, grammars
+from serve_app.engines.native.sampling import grammar_compiler, grammar_states, grammars
 from serve_app.engines.native.sampling.grammar_compiler import COMPILE_THREADS
 from serve_app.executor.events import Failed, Finished, Tokens
 from serve_app.executor.request import Choice, Grammar, Request, Sampling
@@ -56,6 +56,23 @@ def test_a_large_grammar_is_compiled_once_and_not_for_those_who_have_left(engine
         assert events_until_end(engine, request_id)[-1] == Finished(request_id)
     begun = [large(number) for number in range(COMPILE_THREADS)]
     assert compiled == dict.fromkeys([*begun, large(6), large(7), SMALL], 1)
+
+
+@pytest.mark.parametrize(("quick_s", "counts"), [(60, [40]), (-1, range(1, COMPILE_THREADS + 1))])
+def test_a_small_grammar_is_compiled_for_each_request_unless_that_is_slow(
+    engine, monkeypatch, quick_s, counts
+):
+    compiled = []
+
+    def source_of(grammar):
+        compiled.append(grammar)
+        return llguidance_source(grammar)
+
+    monkeypatch.setattr(grammars, "llguidance_source", source_of)
+    monkeypatch.setattr(grammar_compiler, "QUICK_COMPILE_S", quick_s)
+    results = harness.run(engine, [Request((7,), 2, grammar=SMALL)] * 40)
+    assert all(len(result.ids) == 2 for result in results)
+    assert len(compiled) in counts
 
 
 def test_slow_masks_cost_their_own_request_its_steps_and_then_its_life(engine, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
+from serve_app.engines.native.sampling import grammar_compiler
 from serve_app.engines.native.sampling import grammars as grammars_module
 from serve_app.engines.native.sampling.grammars import Grammars
 from serve_app.executor.errors import InvalidRequestError
@@ -94,6 +95,7 @@ def fill_the_lexer(grammars, slot):
 def cramped(monkeypatch):
     limits = LLParserLimits(max_lexer_states=200)
     monkeypatch.setattr(grammars_module, "LLMatcher", partial(LLMatcher, limits=limits))
+    monkeypatch.setattr(grammar_compiler, "QUICK_COMPILE_S", 60)
     return Grammars(VOCABULARY, 40)
 
 
