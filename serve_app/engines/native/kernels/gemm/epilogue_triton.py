@@ -53,7 +53,7 @@ def weight_rows(
 def load_scales_and_biases(
     row_scales: tl.tensor, bias: tl.tensor, rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What to multiply these rows' sums by, and what then to add.
+    """What to multiply these rows' sums by, [rows], and what then to add, [1, rows].
 
     No kernel writes these, so a caller may load them before `wait_for_inputs`. Loaded last, their
     latency adds to the kernel's time unless other tiles hide it: 2% of a decode step in FP8.
