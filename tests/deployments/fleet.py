@@ -58,6 +58,8 @@ class Fleet(Application):
             served_model_name="elastic",
             replicas="0:3",
             max_batch_size=2,
-            autoscaling={"upscale_delay_s": 0, "downscale_delay_s": 2},
+            # On two cores the ingresses and the clients are the limit, so however many clients
+            # there are, two replicas may hold just four sequences. That must still ask for a third.
+            autoscaling={"target_sequences": 1, "upscale_delay_s": 0, "downscale_delay_s": 2},
         )
         super().__init__("beamline", port, self.tiny, self.elastic, ingress_replicas=2)
