@@ -15,6 +15,7 @@ from synthetic import HOST, VOCAB_SIZE, PrefixCache, answer, quiet_ray, serving
 
 from serve_app.app import cluster
 from serve_app.config import ModelConfig
+from serve_app.executor.request import Request
 
 STEP_S = 0.01
 USERS = 64  # each has two chats, one after the other
@@ -27,6 +28,9 @@ class Turn(NamedTuple):
     prompt: list[int]
     new_tokens: int
     pause_s: float
+
+    def request(self) -> Request:
+        return Request(tuple(self.prompt), self.new_tokens)
 
 
 Ask = Callable[[Turn], Awaitable[int]]  # returns the tokens that were cached
@@ -71,9 +75,9 @@ class PlainReplica:
         self._cache = PrefixCache(kv_cache_tokens)
         self._served = 0
 
-    async def generate(self, prompt: list[int], new_tokens: int) -> int:
-        cached_tokens, blocks = self._cache.take(prompt, new_tokens)
-        await asyncio.sleep(new_tokens * STEP_S)
+    async def generate(self, request: Request) -> int:
+        cached_tokens, blocks = self._cache.take(request)
+        await asyncio.sleep(request.max_tokens * STEP_S)
         self._cache.pool.release(blocks)
         self._served += 1
         return cached_tokens
@@ -96,7 +100,7 @@ def through_default_router(options: argparse.Namespace) -> str:
         ray_actor_options={"num_cpus": 0},
     )
     handle = serve.run(deployment.bind(options.kv_cache_tokens), name="plain", route_prefix=None)
-    rate = asyncio.run(hit_rate(lambda turn: handle.generate.remote(turn.prompt, turn.new_tokens)))
+    rate = asyncio.run(hit_rate(lambda turn: handle.generate.remote(turn.request())))
     return report("Ray's default router", rate, handle.broadcast("served").results())
 
 
@@ -121,7 +125,7 @@ def without_routing() -> str:
     """The ceiling: one cache that never evicts."""
     turns = [turn for turns in make_users() for turn in turns]
     cache = PrefixCache(sum(len(turn.prompt) + turn.new_tokens for turn in turns))
-    cached_tokens = sum(cache.take(turn.prompt, turn.new_tokens)[0] for turn in turns)
+    cached_tokens = sum(cache.take(turn.request())[0] for turn in turns)
     rate = cached_tokens / sum(len(turn.prompt) for turn in turns)
     return report("One unbounded cache", rate, [len(turns)])
 

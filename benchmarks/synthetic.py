@@ -127,9 +127,12 @@ def serving(
     from ray import serve
 
     from serve_app.app import graph
+    from serve_app.deployments.serve.weights_record import WeightsRecord
 
     class Replicas:
-        async def __init__(self, config: ModelConfig, threads: str | None) -> None:
+        async def __init__(
+            self, config: ModelConfig, record: WeightsRecord, threads: str | None
+        ) -> None:
             self._hosts = []
             for number in range(replicas):
                 executor = SyntheticExecutor(config, step_s)
@@ -138,8 +141,9 @@ def serving(
                 )
                 self._hosts.append(EngineHost(executor, hello))
 
-        async def connect(self, endpoint: IngressAddress, language: str) -> None:
-            await asyncio.gather(*(host.connect(endpoint) for host in self._hosts))
+        async def connect(self, address: IngressAddress, fingerprint: str) -> bool:
+            await asyncio.gather(*(host.connect(address) for host in self._hosts))
+            return True
 
     config = AppConfig(models=[model], ingress_replicas=ingresses, port=proxy_port or free_port())
     with patch.object(graph, "Replica", Replicas):
