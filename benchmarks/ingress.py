@@ -34,6 +34,7 @@ class Client(asyncio.Protocol):
         self._random = random.Random(seed)
         self._counts = counts
         self._tail = b""
+        self.answered = asyncio.Event()
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -42,6 +43,7 @@ class Client(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._counts["tokens"] += data.count(b'"delta"')
         self._counts["reads"] += 1
+        self.answered.set()
         self._tail = data if len(data) > 64 else self._tail + data
         if self._tail.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n"):
             self._ask(self._random.randint(*ANSWER_TOKENS))
@@ -50,6 +52,7 @@ class Client(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._counts["faults"] += 1
+        self.answered.set()
 
     def _ask(self, tokens: int) -> None:
         messages = [{"role": "user", "content": f"{self._random.random()} {QUESTION}"}]
@@ -72,9 +75,14 @@ def usage() -> Counter[str]:
 async def measure(port: int, streams: int, seconds: float) -> str:
     counts: Counter[str] = Counter()
     connect = asyncio.get_running_loop().create_connection
+    opened = time.perf_counter()
     connections = [
         await connect(lambda seed=seed: Client(seed, counts), HOST, port) for seed in range(streams)
     ]
+    # Admitting them all takes seconds, which would otherwise count as a low rate.
+    for _, client in connections:
+        await client.answered.wait()
+    opening_s = time.perf_counter() - opened
     await asyncio.sleep(WARM_UP_S)
     before, began = usage() + counts, time.perf_counter()
     await asyncio.sleep(seconds)
@@ -88,7 +96,7 @@ async def measure(port: int, streams: int, seconds: float) -> str:
     return (
         f"{tokens / seconds:,.0f} tokens/s on {used['ingress_s'] / seconds:.2f} cores; "
         f"{tokens / used['ingress_s']:,.0f} per CPU-second; "
-        f"{tokens / used['reads']:.1f} per read{front}"
+        f"{tokens / used['reads']:.1f} per read{front}; all began within {opening_s:.1f} s"
     )
 
 
