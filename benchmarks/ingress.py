@@ -22,6 +22,7 @@ from serve_app.app import cluster
 from serve_app.bench.ports import free_port
 from serve_app.config import ModelConfig
 
+OPENING_TIMEOUT_S = 120
 WARM_UP_S = 2
 ANSWER_TOKENS = (256, 768)
 QUESTION = "Tell me a long story about a lighthouse and its keeper. " * 10
@@ -80,8 +81,8 @@ async def measure(port: int, streams: int, seconds: float) -> str:
         await connect(lambda seed=seed: Client(seed, counts), HOST, port) for seed in range(streams)
     ]
     # Admitting them all takes seconds, which would otherwise count as a low rate.
-    for _, client in connections:
-        await client.answered.wait()
+    answers = asyncio.gather(*(client.answered.wait() for _, client in connections))
+    await asyncio.wait_for(answers, OPENING_TIMEOUT_S)
     opening_s = time.perf_counter() - opened
     await asyncio.sleep(WARM_UP_S)
     before, began = usage() + counts, time.perf_counter()

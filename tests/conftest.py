@@ -16,7 +16,8 @@ def pytest_collection_modifyitems(items):
         folder = item.path.parent.name
         # Side by side, two clusters under load starve each other's replicas as they start.
         group = {"kernels": item.path.stem, "cluster": "deployments"}.get(folder, folder)
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
