@@ -1,5 +1,6 @@
 """From the scheduler's rows to the model's batch, through one buffer at a fixed address."""
 
+import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -24,7 +25,7 @@ class _Sections(Generic[Array]):
         self.size = 0
 
         def take(*dimensions: int) -> Array:
-            count = int(np.prod(dimensions))
+            count = math.prod(dimensions)
             section = buffer[self.size : self.size + count].reshape(dimensions)
             self.size += -(-count // 4) * 4  # Triton specialises on 16-byte alignment
             return section

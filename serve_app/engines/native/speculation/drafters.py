@@ -6,6 +6,8 @@ same logits give the same token as in plain decoding, sampled or not. In 16 bits
 may change how the logits round, as any other batch may, and so decide a near-tie the other way.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from serve_app.engines.native.kernels.sampling.ngram import draft_by_lookup
@@ -25,10 +27,16 @@ class LookupDrafter:
         self._slots = slots
         self._num_drafts = num_drafts
         self._vocab_size = vocab_size
+        self._drafted: Sequence[int] = ()
+        self._drafted_on_device = slots.tokens.new_empty(0)
 
     def draft(self, drafting: Drafting) -> None:
-        rows = upload(np.array(drafting.slots, np.int32), self._slots.tokens.device)
-        draft_by_lookup(rows, self._slots, self._num_drafts, self._vocab_size)
+        if drafting.slots != self._drafted:  # so that steady drafting uploads nothing
+            self._drafted = drafting.slots
+            self._drafted_on_device = upload(
+                np.array(drafting.slots, np.int32), self._slots.tokens.device
+            )
+        draft_by_lookup(self._drafted_on_device, self._slots, self._num_drafts, self._vocab_size)
 
     def rehearse(self) -> None:
         self.draft(Drafting([self._slots.padding]))
