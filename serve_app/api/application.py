@@ -4,18 +4,12 @@ from collections.abc import Sequence
 from itertools import chain
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from serve_app.api.admin import AdminRoutes
 from serve_app.api.anthropic.routes import AnthropicRoutes
 from serve_app.api.cohere.routes import CohereRoutes
-from serve_app.api.error_responses import error_response
-from serve_app.api.errors import NoRouteError, WrongMethodError
 from serve_app.api.gateway import Gateway
 from serve_app.api.keys import Authenticate, Keyring
 from serve_app.api.middleware import CancelOnDisconnect, Envelope, Observer
@@ -28,6 +22,7 @@ from serve_app.api.operations import OperationsRoutes
 from serve_app.api.playground.routes import PlaygroundRoutes, SendBrowsersToPlayground
 from serve_app.api.reference.routes import ReferenceRoutes
 from serve_app.api.refusals import counting_refusals
+from serve_app.api.router import BareApplication, BareRoute
 from serve_app.api.service import Service
 from serve_app.api.tei.routes import TeiRoutes
 from serve_app.api.tgi.routes import TgiRoutes
@@ -76,7 +71,7 @@ def create_app(
     unlisted = ReferenceRoutes(groups, config).endpoints() + playground.private_endpoints()
     endpoints = list(chain(*groups.values(), unlisted))
     routes = [
-        Route(path, counting_refusals(endpoint, service), methods=[endpoint.method])
+        BareRoute(path, counting_refusals(endpoint, service), methods=[endpoint.method])
         for endpoint in endpoints
         for path in endpoint.paths
     ]
@@ -88,13 +83,7 @@ def create_app(
         Middleware(Authenticate, Keyring(config)),
         Middleware(CancelOnDisconnect, streamed),
     ]
-    app = Starlette(
-        routes=routes,
-        middleware=middleware,
-        exception_handlers={HTTPException: _answer_unrouted},  # type: ignore[dict-item]
-    )
-    app.router.redirect_slashes = False  # `Envelope` has dropped them
-    return app
+    return BareApplication(routes=routes, middleware=middleware)
 
 
 def _cors(origins: Sequence[str]) -> Middleware:
@@ -106,14 +95,3 @@ def _cors(origins: Sequence[str]) -> Middleware:
         allow_headers=("*",),  # the clients' libraries send many of their own
         expose_headers=("x-request-id", "retry-after", "x-weights-version"),
     )
-
-
-async def _answer_unrouted(request: Request, error: HTTPException) -> Response:
-    path = request.state.path
-    if error.status_code == 405:
-        refusal: Exception = WrongMethodError(f"{path!r:.200} does not take {request.method}.")
-    else:
-        refusal = NoRouteError(f"There is no route {path!r:.200}: see /docs.")
-    response = error_response(refusal, path)
-    response.headers.update(error.headers or {})
-    return response

@@ -95,8 +95,16 @@ def error_response(error: Exception, path: str) -> Response:
     return JsonResponse(body, status, headers)
 
 
-def log_if_unexpected(error: Exception, request_id: str) -> None:
-    """Log where it was raised but not its message, which could quote a prompt."""
+def retire_error(error: Exception, request_id: str) -> None:
+    """Be done with the traceback of an error that ends a request.
+
+    An unexpected error's is logged, without the message, which could quote a prompt. Then it is
+    dropped: its frames hold the request's body, and also the error, through a task or a future.
+    Such a cycle would keep the body until the garbage collector next runs, which is seldom.
+    """
     if not isinstance(error, BeamlineError):
         frames = "".join(traceback.format_tb(error.__traceback__))
         logger.error("%s failed with %s:\n%s", request_id, type(error).__name__, frames)
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__, link = None, link.__context__

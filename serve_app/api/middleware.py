@@ -5,13 +5,13 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.api.callers import CallUsage
-from serve_app.api.error_responses import error_response, log_if_unexpected
+from serve_app.api.error_responses import error_response, retire_error
 from serve_app.api.file_uploads import FileUploads
 from serve_app.api.uploads import Uploads
 from serve_app.text.generation import weights_versions
@@ -56,7 +56,7 @@ class Envelope:
         scope = {**scope, "path": prefix + path, "state": state}
         status = _CLIENT_LEFT
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -66,12 +66,12 @@ class Envelope:
                 if not (self._front_echoes_request_id and request_id == offered_id):
                     id_header = (b"x-request-id", request_id.encode())
                     message["headers"] = [*message["headers"], id_header]
-            await send(message)
+            return send(message)  # awaiting it here would cost each write a coroutine
 
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            log_if_unexpected(error, request_id)
+            retire_error(error, request_id)
             if status == _CLIENT_LEFT:
                 await error_response(error, path)(scope, receive, send_with_id)
         finally:

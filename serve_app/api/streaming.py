@@ -9,7 +9,7 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serve_app.api.error_responses import error_body, log_if_unexpected
+from serve_app.api.error_responses import error_body, retire_error
 from serve_app.api.gateway import Call, Gateway
 from serve_app.api.responses import event
 from serve_app.api.service import Admission, Chunks
@@ -71,7 +71,7 @@ class EventStream(Response):
                 await self._relay(admission, send)
                 last = self._writer.end()
             except Exception as error:
-                log_if_unexpected(error, scope["state"]["request_id"])
+                retire_error(error, scope["state"]["request_id"])
                 last = self._writer.fail(error, scope["state"]["path"])
             finally:
                 keep_alive.cancel()

@@ -12,7 +12,9 @@ from serve_app.executor.events import Event
 from serve_app.executor.request import Request
 
 
-class Stats(Struct, frozen=True, kw_only=True):
+class Stats(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
+    """An engine's load and totals. They travel with every step, and so without their names."""
+
     running: int = 0  # requests
     queued: int = 0
     pending_tokens: int = 0  # prompt tokens not yet in the KV cache

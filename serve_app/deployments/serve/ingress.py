@@ -1,7 +1,6 @@
 """The ingress deployment's life: its start, its health and its drain."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from serve_app.api.keys import with_environment_keys
 from serve_app.api.openai.responses.store import Found, ResponseStore, StoreQuery
 from serve_app.api.tally import Tally
 from serve_app.batches.store import BatchStore
+from serve_app.collector import settle_collector
 from serve_app.config import AppConfig
 from serve_app.deployments.ingress.batches import new_batch_worker
 from serve_app.deployments.ingress.handle import HandleMethods
@@ -115,7 +115,7 @@ class Ingress(HandleMethods):
         self._watching = asyncio.create_task(
             self._watch_ray(is_private=listens and not config.address)
         )
-        gc.freeze()  # or each full collection stalls every stream, to walk all that was imported
+        settle_collector()
 
     async def update_weights(
         self, path: str | os.PathLike[str], *, model: str | None = None

@@ -1,7 +1,6 @@
 """The engine deployment: a replica owns its GPUs and one executor."""
 
 import asyncio
-import gc
 import logging
 import math
 import os
@@ -11,6 +10,7 @@ import ray
 from ray import serve
 
 from serve_app import engines
+from serve_app.collector import settle_collector
 from serve_app.config import ModelConfig, StartupError
 from serve_app.deployments.replica.host import EngineHost
 from serve_app.deployments.serve.compat import count_local_cores, guard_serve_port
@@ -65,7 +65,7 @@ class Replica:
         )
         self._host = EngineHost(executor, hello)
         self._watching = asyncio.create_task(self._exit_with_engine())
-        gc.freeze()  # or each full collection stalls every stream, to walk all that was imported
+        settle_collector()
 
     async def connect(self, address: IngressAddress, fingerprint: str) -> bool:
         """Dial an ingress. False if its tokenizer differs, as it may during a redeploy."""

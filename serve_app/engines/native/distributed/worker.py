@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from serve_app.collector import settle_collector
 from serve_app.config import ModelConfig
 from serve_app.engines.child.messages import Fault, Launched, LoadModel, Pulse, Ready, Report, Stage
 from serve_app.engines.child.tether import die_with_parent
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from serve_app.engines.native.engine import Engine
 
 _LINGER_S = 5.0  # before a failed rank exits: several pulses, so that its last one is passed on
-# New objects between searches for cycles. A step's events pass Python's default of 700 several
-# times over, and each search would also walk the tokens of every prompt that has just come.
-_GC_THRESHOLD = 20_000
 
 
 class Rank:
@@ -98,8 +96,7 @@ class Rank:
         )
         engine.weights_version = load.weights_version
         gc.collect()
-        gc.freeze()
-        gc.set_threshold(_GC_THRESHOLD)
+        settle_collector()
         return engine
 
     def _receive_load(self) -> LoadModel:

@@ -1,0 +1,43 @@
+"""Starlette's routing, without the layers through which it would pass every write of a stream.
+
+Each of those layers is there to answer an exception, which `Envelope` does for all of them.
+"""
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from serve_app.api.error_responses import error_response
+from serve_app.api.errors import NoRouteError, WrongMethodError
+
+
+class BareApplication(Starlette):
+    """Only its own middleware stands before the router. Ray Serve reads its `routes`."""
+
+    def build_middleware_stack(self) -> ASGIApp:
+        self.router.redirect_slashes = False  # `Envelope` has dropped them
+        self.router.default = _refuse_path
+        app: ASGIApp = self.router
+        for middleware, args, kwargs in reversed(self.user_middleware):
+            app = middleware(app, *args, **kwargs)
+        return app
+
+
+class BareRoute(Route):
+    """A route whose handler's response writes straight to the middleware."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        assert self.methods
+        if scope["method"] in self.methods:
+            response = await self.endpoint(Request(scope, receive))
+        else:
+            path = scope["state"]["path"]
+            refusal = WrongMethodError(f"{path!r:.200} does not take {scope['method']}.")
+            response = error_response(refusal, path)
+            response.headers["Allow"] = ", ".join(sorted(self.methods))
+        await response(scope, receive, send)
+
+
+async def _refuse_path(scope: Scope, receive: Receive, send: Send) -> None:
+    raise NoRouteError(f"There is no route {scope['state']['path']!r:.200}: see /docs.")
