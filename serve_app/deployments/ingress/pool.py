@@ -40,6 +40,7 @@ class Pool:
         self._max_queued = max_queued
         self._total_weight = total_weight
         self._queue = WaitQueue()
+        self._draining: list[Link] = []  # apart, since every step of every replica looks at them
         self._capabilities = CommonCapabilities()
 
     @property
@@ -92,9 +93,15 @@ class Pool:
         self.links.append(link)
         self._capabilities.update([each.capabilities for each in self.ready])
 
+    def drain(self, link: Link) -> None:
+        """Its replica is stopping: hang up on it once no ticket needs it."""
+        link.on_draining()
+        self._draining = [each for each in self.links if each.draining_since is not None]
+
     def remove(self, link: Link) -> None:
         """Fail over: resume a lost replica's tickets on the others, or on its replacement."""
         self.links.remove(link)
+        self._draining = [each for each in self._draining if each is not link]
         self._capabilities.update([each.capabilities for each in self.ready])
         link.on_close()
         if tickets := link.tickets:
@@ -128,8 +135,8 @@ class Pool:
         """Send waiting tickets to replicas with room. Called whenever either may have changed."""
         while self._queue and self._place_next():
             pass
-        for link in self.links:
-            if link.draining_since is not None and not self._is_needed(link):
+        for link in self._draining:
+            if not self._is_needed(link):
                 link.channel.close()
         if (self._queue or self._capabilities.waiters) and not self.ready:
             self.needs_replica.set()

@@ -224,7 +224,7 @@ class _ReplicaPeer:
         elif isinstance(message, StatsReport):
             self._link.on_report(message)
         elif isinstance(message, Draining):
-            self._link.on_draining()
+            self._pool.drain(self._link)
         self._pool.dispatch()
 
     def on_close(self) -> None:
