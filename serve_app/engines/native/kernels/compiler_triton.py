@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -20,24 +21,26 @@ def compile_ahead(rehearse: Callable[[], None], device: torch.device) -> None:
     Torch operations still run, on whatever the skipped kernels left in their outputs.
     """
     launch, thread = JITFunction.run, threading.current_thread()
-    kernels = {}
+    kernels = set()
 
     def compile_only(function: JITFunction, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         if threading.current_thread() is not thread:  # the weight loader's launches are real
             return launch(function, *args, warmup=warmup, **kwargs)
         kernel = launch(function, *args, warmup=True, **kwargs)
-        kernels[id(kernel)] = kernel
+        kernels.add(kernel)
+        # Up to Triton 3.6 a kernel enters the cache only when its result is asked for. Until then
+        # each of its launches, thousands in all, works out again what is to be compiled.
+        if isinstance(kernel, triton.FutureKernel) and kernel.future.done():
+            kernel.result()
         return kernel
-
-    def load(kernel: Any) -> object:
-        """Its first use builds a kernel's launcher with the C compiler, which is as slow."""
-        return (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel).run
 
     pool = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,))
     with separate_launchers(), pool:
         with triton.AsyncCompileMode(pool), patch.object(JITFunction, "run", compile_only):
             rehearse()
-        list(pool.map(load, kernels.values()))
+        compiled = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
+        # Its first use builds a kernel's launcher with the C compiler, which is as slow.
+        list(pool.map(attrgetter("run"), compiled))
 
 
 @contextmanager
