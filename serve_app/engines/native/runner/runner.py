@@ -78,11 +78,14 @@ class Runner:
         self._apply_changes(plan)
         if plan.drafting and self.drafter:
             self.drafter.draft(plan.drafting)
+        prompts = PromptResults()
         if plan.scored or plan.pooled_tokens:
-            return self._compute_keeping(plan)
-        if plan.rows.slots:
+            prompts = self._compute_keeping(plan)
+        elif plan.rows.slots:
             self.forward.run(plan.rows)
-        return PromptResults()
+        if plan.admissions:  # the layers read none of this, so an idle device need not wait for it
+            self.sampler.admit(plan.admissions)
+        return prompts
 
     def sample(self, plan: Plan, masks: NDArray[np.int32] | None) -> dict[int, Tensor]:
         """Returns the logits that the plan asks for."""
@@ -192,10 +195,8 @@ class Runner:
             copy_states(plan.cache.state_copies, self.cache)
         if self.copier and (plan.cache.loads or plan.cache.stores):
             self.copier.start(plan.cache.loads, plan.cache.stores)
-        if plan.admissions:
-            self.sampler.admit(plan.admissions)
-            if self.forward.images:
-                self.forward.images.admit(plan.admissions)
+        if plan.admissions and self.forward.images:
+            self.forward.images.admit(plan.admissions)
 
     def _stage_grant(self, grant: Grant) -> None:
         layout = self.cache.layout
