@@ -9,6 +9,9 @@ _THRESHOLD = 20_000
 
 
 def settle_collector() -> None:
-    """For the end of start-up: never search what exists by now, and search the rest seldom."""
+    """For the end of start-up: never search what exists by now, and search the rest seldom.
+
+    A cycle may then outlive a thousand requests, so a request must leave none that holds its data.
+    """
     gc.freeze()
     gc.set_threshold(_THRESHOLD)

@@ -83,7 +83,7 @@ def create_app(
         Middleware(Authenticate, Keyring(config)),
         Middleware(CancelOnDisconnect, streamed),
     ]
-    return BareApplication(routes=routes, middleware=middleware)
+    return BareApplication(routes, middleware)
 
 
 def _cors(origins: Sequence[str]) -> Middleware:

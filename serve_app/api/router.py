@@ -3,21 +3,31 @@
 Each of those layers is there to answer an exception, which `Envelope` does for all of them.
 """
 
+from collections.abc import Sequence
+
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from serve_app.api.error_responses import error_response
 from serve_app.api.errors import NoRouteError, WrongMethodError
 
 
 class BareApplication(Starlette):
-    """Only its own middleware stands before the router. Ray Serve reads its `routes`."""
+    """An application with only its own middleware, and so with no handlers of exceptions.
 
-    def build_middleware_stack(self) -> ASGIApp:
+    It is not just a `Router`, since Ray Serve reads an application's routes to label its metrics.
+    """
+
+    def __init__(self, routes: Sequence[Route], middleware: Sequence[Middleware]) -> None:
+        super().__init__(routes=routes, middleware=middleware)
         self.router.redirect_slashes = False  # `Envelope` has dropped them
         self.router.default = _refuse_path
+
+    def build_middleware_stack(self) -> ASGIApp:
         app: ASGIApp = self.router
         for middleware, args, kwargs in reversed(self.user_middleware):
             app = middleware(app, *args, **kwargs)
@@ -40,4 +50,6 @@ class BareRoute(Route):
 
 
 async def _refuse_path(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":  # Serve's proxy passes them on
+        return await WebSocketClose()(scope, receive, send)
     raise NoRouteError(f"There is no route {scope['state']['path']!r:.200}: see /docs.")

@@ -1,7 +1,6 @@
 """Reading requests' bodies, within bounds on each one's size and time, and on all together."""
 
 import asyncio
-import gc
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -13,9 +12,6 @@ from serve_app.executor.errors import BeamlineError, OverloadedError
 
 MAX_BODY_S = 120  # the largest body arrives in this time at about a megabit a second
 MAX_UNFINISHED_BYTES = 256 * 2**20  # sixteen of the largest at once
-# The garbage collector counts objects and not their bytes, but a cycle of a few objects can hold a
-# whole conversation: a chat template's macros leave one behind. So it is also run by volume.
-BYTES_BETWEEN_COLLECTIONS = 256 * 2**20
 
 
 @dataclass(eq=False)
@@ -34,7 +30,6 @@ class Uploads:
     def __init__(self) -> None:
         self._unfinished: set[_Upload] = set()
         self._num_bytes = 0
-        self._bytes_since_collection = 0
 
     async def read(self, scope: Scope, receive: Receive) -> bytes | None:
         """The whole body, or None if the client left first."""
@@ -83,11 +78,7 @@ class Uploads:
         if upload in self._unfinished:
             self._unfinished.remove(upload)
             self._num_bytes -= len(upload.body)
-            self._bytes_since_collection += len(upload.body)
             upload.body = bytearray()
-            if self._bytes_since_collection > BYTES_BETWEEN_COLLECTIONS:
-                self._bytes_since_collection = 0
-                gc.collect()
 
 
 def _check_size(size: int) -> None:

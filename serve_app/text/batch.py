@@ -1,6 +1,7 @@
 """Batches as Python callers write them: one prompt or many, and one `SamplingParams` or many."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from numbers import Integral
 from typing import Any, Literal
 
@@ -67,10 +68,11 @@ def _preparer(read_params: Callable[[Any], Preparer], params: object) -> Prepare
     try:
         return read_params(params)
     except InvalidRequestError as error:
-        refusal = error
+        # Copies have no traceback, whose frames would hold the prompts and this closure in a cycle.
+        refusal = copy(error)
 
     def refuse(prompt: Any) -> Generation:
-        raise refusal.with_traceback(None)
+        raise copy(refusal)
 
     return refuse
 

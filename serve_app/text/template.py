@@ -60,11 +60,17 @@ class ChatTemplate:
             if time.thread_time() > deadline:
                 _raise(f"it did not end within {MAX_TEMPLATE_S:g} s")
 
+        context = self._template.new_context({**variables, _CHECK_TIME: check_time})
         try:
-            return self._template.render({**variables, _CHECK_TIME: check_time})
+            return "".join(self._template.root_render_func(context))
         except Exception as error:  # a template is a program, and may fail in any way
             message = f"The chat template failed on these messages: {str(error)[:500]}"
             raise InvalidRequestError(message, "messages") from None
+        finally:
+            # Macros and their context refer to each other, and would keep the whole conversation
+            # until the garbage collector next runs.
+            context.vars.clear()
+            context.parent = {}
 
 
 def load_templates(override: str | None, tokenizer: Tokenizer) -> dict[str, ChatTemplate]:

@@ -1,5 +1,6 @@
 """The API key, the route prefix, request ids and the log."""
 
+import asyncio
 import re
 import uuid
 
@@ -8,6 +9,7 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 
+from tests.api.rehearsal import Rehearsal
 from tests.api.wire import CHAT, COMPLETIONS, refusal, streamed, whole
 from tests.server import wait_for
 
@@ -50,6 +52,13 @@ def test_an_unknown_route_is_an_error_of_its_protocol(keyed):
     response = keyed.get("/generate")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["error_type"] == "method_not_allowed"
+
+
+def test_a_websocket_is_closed(tiny_model):
+    sent = asyncio.Queue()
+    scope = {"type": "websocket", "path": "/v1/realtime", "headers": []}
+    asyncio.run(Rehearsal(tiny_model).app(scope, None, sent.put))
+    assert sent.get_nowait()["type"] == "websocket.close"
 
 
 def test_a_request_has_one_id_in_its_header_and_in_the_log(guarded, keyed):

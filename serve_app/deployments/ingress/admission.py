@@ -116,6 +116,7 @@ class PooledAdmission:
 
     def close(self) -> None:
         self._end("cancelled")
+        self._error = None  # once raised, its traceback leads back here: a cycle with the prompts
 
     def fail(self, error: Exception) -> None:
         if self.unfinished:

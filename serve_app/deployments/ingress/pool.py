@@ -40,7 +40,7 @@ class Pool:
         self._max_queued = max_queued
         self._total_weight = total_weight
         self._queue = WaitQueue()
-        self._draining: list[Link] = []  # apart, since every step of every replica looks at them
+        self._draining: list[Link] = []  # of `links`, so that `dispatch` need not walk them all
         self._capabilities = CommonCapabilities()
 
     @property

@@ -6,8 +6,6 @@ same logits give the same token as in plain decoding, sampled or not. In 16 bits
 may change how the logits round, as any other batch may, and so decide a near-tie the other way.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from serve_app.engines.native.kernels.sampling.ngram import draft_by_lookup
@@ -27,16 +25,14 @@ class LookupDrafter:
         self._slots = slots
         self._num_drafts = num_drafts
         self._vocab_size = vocab_size
-        self._drafted: Sequence[int] = ()
-        self._drafted_on_device = slots.tokens.new_empty(0)
+        self._last_slots: tuple[int, ...] = ()
+        self._rows = slots.tokens.new_empty(0)  # those slots, on the device
 
     def draft(self, drafting: Drafting) -> None:
-        if drafting.slots != self._drafted:  # so that steady drafting uploads nothing
-            self._drafted = drafting.slots
-            self._drafted_on_device = upload(
-                np.array(drafting.slots, np.int32), self._slots.tokens.device
-            )
-        draft_by_lookup(self._drafted_on_device, self._slots, self._num_drafts, self._vocab_size)
+        if (slots := tuple(drafting.slots)) != self._last_slots:  # steady drafting uploads nothing
+            self._last_slots = slots
+            self._rows = upload(np.array(slots, np.int32), self._rows.device)
+        draft_by_lookup(self._rows, self._slots, self._num_drafts, self._vocab_size)
 
     def rehearse(self) -> None:
         self.draft(Drafting([self._slots.padding]))
