@@ -156,6 +156,18 @@ def test_speculation_changes_no_token(tiny_model, engine, like_gpu, speculation)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
+def test_lookup_drafts_for_sequences_that_come_and_go(tiny_model, like_gpu):
+    """Each can only repeat its own token, so a draft fails only if it was never made."""
+    engine = native.start(tiny_model, like_gpu=like_gpu, speculation="ngram")
+    requests = [
+        Request((token,) * 4, length, penalties=Penalties(logit_bias={token: 100.0}))
+        for token, length in [(7, 30), (8, 80), (9, 50)]
+    ]
+    native.run(engine, requests, steps_between=3)
+    stats = engine.stats()
+    assert stats.accepted_tokens == stats.drafted_tokens > 100
+
+
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other = save_tiny_model(tmp_path, vocab_size=1000)
     with pytest.raises(StartupError, match="1000 tokens and the model's has 389"):
